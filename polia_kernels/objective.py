@@ -1,0 +1,69 @@
+"""What a policy loss optimises, and how its tokens are averaged."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+Aggregation = Literal["sequence_mean", "sequence_sum", "token_mean", "constant"]
+KlTarget = Literal["reference", "old"]
+
+_AGGREGATIONS = get_args(Aggregation)
+_KL_TARGETS = get_args(KlTarget)
+
+
+class Spans(NamedTuple):
+    """Adds `value` to the advantage of tokens [start, stop) of `row`. All are [S]; overlaps add up."""
+
+    row: Tensor
+    start: Tensor
+    stop: Tensor
+    value: Tensor
+
+
+@dataclass(frozen=True)
+class PolicyObjective:
+    """Per token, `-min(rho * A, clip(rho, 1 - clip_low, 1 + clip_high) * A) + kl_coef * (exp(k) - k - 1)`.
+
+    `rho` is `exp(logp - old)`. `k` is `ref - logp` for the "reference" target, and `logp - old` for "old".
+    """
+
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    kl_coef: float = 0.0
+    aggregation: Aggregation = "sequence_mean"
+    kl_target: KlTarget = "reference"
+
+    def __post_init__(self) -> None:
+        for name in ("clip_low", "clip_high", "kl_coef"):
+            if not getattr(self, name) >= 0:
+                raise ValueError(f"{name} must be 0 or more, not {getattr(self, name)}")
+        if self.aggregation not in _AGGREGATIONS:
+            raise ValueError(f"aggregation must be one of {_AGGREGATIONS}, not {self.aggregation!r}")
+        if self.kl_target not in _KL_TARGETS:
+            raise ValueError(f"kl_target must be one of {_KL_TARGETS}, not {self.kl_target!r}")
+
+
+def count_denominator(mask: Tensor, aggregation: Aggregation) -> Tensor:
+    """What `mask` [B, T] adds to the denominator. Sum it over a step's micro-batches and ranks."""
+    if aggregation == "constant":
+        raise ValueError('aggregation "constant" divides by a number of your choice: pass it as denominator')
+    return mask.bool().sum() if aggregation == "token_mean" else mask.bool().any(dim=1).sum()
+
+
+def token_weights(mask: Tensor, aggregation: Aggregation, denominator: Tensor | float | None) -> Tensor:
+    """Each token's share of the loss: fp32 [B, T], 0 under a false mask."""
+    if denominator is None:
+        denominator = count_denominator(mask, aggregation)
+    elif isinstance(denominator, Tensor):
+        if denominator.numel() != 1:
+            raise ValueError(f"denominator must be one number, not of shape {list(denominator.shape)}")
+        denominator = denominator.detach().reshape(()).to(mask.device, torch.float32)
+    elif not denominator >= 0:
+        raise ValueError(f"denominator must be 0 or more, not {denominator}")
+    weights = mask.float() / denominator
+    if aggregation == "sequence_mean":
+        weights = weights / mask.sum(dim=1, keepdim=True)
+    # Also clears the 0 / 0 of an empty rollout or an empty step.
+    return torch.where(mask, weights, 0.0)

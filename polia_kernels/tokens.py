@@ -1,0 +1,104 @@
+"""The per-token records that the chunk driver hands to a row step, and that the step fills in."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .checks import check_tensor
+
+# A logit gradient is stored as GAIN * (one_hot - softmax), and scaled only after it has been rounded.
+# The gain keeps probabilities down to 2e-10 from flushing to zero in fp16.
+GAIN = 256.0
+
+ExcludedIds = Tensor | Sequence[int] | None
+
+
+class Targets(NamedTuple):
+    """The tokens to score, and the distribution that they were drawn from."""
+
+    token_ids: Tensor  # [B, T] int64
+    mask: Tensor  # [B, T] bool
+    excluded_ids: Tensor | None  # [E] int64
+    temperature: float
+
+
+class Surrogate(NamedTuple):
+    """The clipped objective. Spans are sorted by row; those of row b are span_offsets[b : b + 2]."""
+
+    advantages: Tensor  # [B, T] fp32
+    old_logprobs: Tensor | None  # [B, T] fp32
+    ref_logprobs: Tensor | None  # [B, T] fp32
+    span_offsets: Tensor | None  # [B + 1] int64
+    span_bounds: Tensor | None  # [S, 2] int64
+    span_values: Tensor | None  # [S] fp32
+    clip_low: float
+    clip_high: float
+    kl_coef: float
+    kl_to_old: bool
+
+
+class Scores(NamedTuple):
+    """Names for the last dimension of a row step's fp32 output, [B, T, 6]. Masked tokens hold 0."""
+
+    logprob: Tensor
+    entropy: Tensor
+    loss: Tensor
+    slope: Tensor  # d loss / d logprob
+    kl: Tensor
+    clipped: Tensor
+
+    @classmethod
+    def of(cls, scores: Tensor) -> "Scores":
+        return cls(*scores.unbind(-1))
+
+
+def zero_scores(token_ids: Tensor) -> Tensor:
+    return token_ids.new_zeros((*token_ids.shape, len(Scores._fields)), dtype=torch.float32)
+
+
+def make_targets(
+    states: Tensor, token_ids: Tensor, mask: Tensor, excluded_ids: ExcludedIds, temperature: float
+) -> Targets:
+    """Checks the arguments against `states`, which are hidden states or logits [B, T, *]."""
+    shape, device = (states.shape[0], states.shape[1]), states.device
+    check_tensor("token_ids", token_ids, "integer", shape, device)
+    check_tensor("mask", mask, "mask", shape, device)
+    if not 0 < temperature < float("inf"):
+        raise ValueError(f"temperature must be above 0, not {temperature}")
+    excluded = None
+    if excluded_ids is not None and len(excluded_ids) > 0:
+        excluded = excluded_ids if isinstance(excluded_ids, Tensor) else torch.tensor(excluded_ids)
+        check_tensor("excluded_ids", excluded, "integer", ("E",))
+        excluded = excluded.to(device, torch.int64)
+    return Targets(token_ids.long().contiguous(), mask.bool().contiguous(), excluded, float(temperature))
+
+
+def check_ids(targets: Targets, vocab: int) -> None:
+    """Reads the ids, so on a GPU it waits for the device once."""
+    ids, excluded = targets.token_ids, targets.excluded_ids
+    faults = {f"token_ids holds an unmasked id outside [0, {vocab})": ((ids < 0) | (ids >= vocab)) & targets.mask}
+    if excluded is not None:
+        faults[f"excluded_ids holds an id outside [0, {vocab})"] = (excluded < 0) | (excluded >= vocab)
+        faults["token_ids holds an unmasked id that is in excluded_ids"] = (
+            excluded_columns(excluded, vocab)[ids.clamp(0, vocab - 1)] & targets.mask
+        )
+    raise_first(faults)
+
+
+def raise_first(faults: dict[str, Tensor]) -> None:
+    found = torch.stack([fault.any() for fault in faults.values()]).tolist()
+    if any(found):
+        raise ValueError(list(faults)[found.index(True)])
+
+
+def excluded_columns(excluded_ids: Tensor, vocab: int) -> Tensor:
+    """[V] bool. Ids are clamped, so that `check_ids` can use it before they are known to be in range."""
+    columns = excluded_ids.new_zeros(vocab, dtype=torch.bool)
+    return columns.index_fill_(0, excluded_ids.clamp(0, vocab - 1), True)
+
+
+def flat_positions(mask: Tensor) -> Tensor:
+    """`b * T + t` of each true entry of `mask` [B, T]."""
+    return mask.flatten().nonzero().squeeze(1)
