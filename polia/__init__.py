@@ -1,0 +1,44 @@
+"""Post-train a vision-language model to reason from what it sees."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .data.rows import Row
+    from .data.sources import load_rows
+    from .errors import PoliaError
+    from .method.config import PoliaConfig
+    from .method.rewards import answer_reward, format_reward
+    from .method.trainer import PoliaTrainer
+    from .method.warmup import WarmupConfig, WarmupTrainer
+
+__all__ = [
+    "PoliaConfig",
+    "PoliaError",
+    "PoliaTrainer",
+    "Row",
+    "WarmupConfig",
+    "WarmupTrainer",
+    "answer_reward",
+    "format_reward",
+    "load_rows",
+]
+
+_HOMES = {
+    "PoliaConfig": ".method.config",
+    "PoliaError": ".errors",
+    "PoliaTrainer": ".method.trainer",
+    "Row": ".data.rows",
+    "WarmupConfig": ".method.warmup",
+    "WarmupTrainer": ".method.warmup",
+    "answer_reward": ".method.rewards",
+    "format_reward": ".method.rewards",
+    "load_rows": ".data.sources",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use: transformers takes seconds to load, which `polia --help` should not wait for.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'polia' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -151,7 +151,9 @@ def score_kernel(
     if advantages is not None:
         advantage = tl.load(advantages + position)
         if span_offsets is not None:
-            advantage += _span_bonus(span_offsets, span_bounds, span_values, position // length, position % length)
+            advantage += _span_bonus(
+                span_offsets, span_bounds, span_values, position // length, position % length
+            )
         log_ratio = tl.zeros_like(logprob)
         if old_logprobs is not None:
             log_ratio = logprob - tl.load(old_logprobs + position)

@@ -1,0 +1,1 @@
+"""Rows, the files that they come from, and their images."""

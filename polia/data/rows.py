@@ -1,0 +1,158 @@
+"""One training row, from a record in our own layout or in GRIT's."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..errors import PoliaError
+from .images import ImageSource, Size
+
+MAX_BOXES_PER_ROW = 1_000
+MAX_IMAGES_PER_ROW = 32
+
+Box = tuple[float, float, float, float]  # x_min, y_min, x_max, y_max
+
+_IMAGE_FIELDS = ("image", "images")
+_BOX_FIELDS = ("boxes", "bboxs")
+# Images and boxes are optional, so a misnamed column would otherwise train on less than the file holds.
+_LIKE_IMAGE = re.compile(r"(image|img|photo|picture)s?_?(path|file|name|filename|url)?s?|file_?name", re.I)
+_LIKE_BOXES = re.compile(r"(gt_?|true_?)?(b|bounding_?)?box(e?s)?(_2d)?", re.I)
+
+
+@dataclass(frozen=True)
+class Row:
+    question: str
+    images: tuple[ImageSource, ...] = ()
+    answer: str | None = None
+    boxes: tuple[Box, ...] = ()  # in pixels of the first image, as displayed
+    extra: Mapping[str, Any] = field(default_factory=dict)  # every other column, for reward functions
+
+
+def parse_row(record: object, image_root: Path) -> Row:
+    """Checks all that can be checked without opening an image."""
+    if not isinstance(record, Mapping):
+        raise PoliaError(f"a row must be an object with named fields, not {type(record).__name__}")
+    fields = {name: value for name, value in record.items() if not _is_null(value)}
+    question = fields.pop("question", None)
+    if question is None:
+        raise PoliaError(f"missing field 'question' (found: {', '.join(map(str, fields)) or 'none'})")
+    if not isinstance(question, str) or not question.strip():
+        raise PoliaError(f"'question' must be text that is not empty, not {question!r:.60}")
+    images = _parse_images(_take(fields, record, _IMAGE_FIELDS, _LIKE_IMAGE), image_root)
+    boxes = _parse_boxes(_take(fields, record, _BOX_FIELDS, _LIKE_BOXES))
+    if boxes and not images:
+        raise PoliaError("the row has boxes but no image")
+    return Row(question, images, _parse_answer(fields.pop("answer", None)), boxes, fields)
+
+
+def check_against_image(row: Row, size: Size) -> None:
+    """`size` is that of the first image, as displayed."""
+    width, height = size
+    stated = row.extra.get("width", width), row.extra.get("height", height)
+    if row.boxes and all(isinstance(side, Real) for side in stated) and stated != size:
+        raise PoliaError(f"the boxes are for a {stated[0]} x {stated[1]} image, but it is {width} x {height}")
+    for box in row.boxes:
+        # Annotation tools differ by one on where the last pixel ends.
+        if min(box) < -1 or box[2] > width + 1 or box[3] > height + 1:
+            raise PoliaError(f"box {_show(box)} lies outside the {width} x {height} image")
+    if row.boxes and max(map(max, row.boxes)) <= 1 < min(size):
+        raise PoliaError(f"box {_show(row.boxes[0])} looks like fractions of the image; give pixels")
+
+
+def _is_null(value: object) -> bool:
+    """Tables fill an absent value with null or NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _take(
+    fields: dict[str, Any], record: Mapping[str, Any], names: tuple[str, str], alike: re.Pattern[str]
+) -> Any:
+    values = [fields.pop(name) for name in names if name in fields]
+    values = [
+        value.tolist() if isinstance(value, np.ndarray) and names == _BOX_FIELDS else value
+        for value in values
+    ]
+    if len(values) > 1:
+        raise PoliaError(f"give '{names[0]}' or '{names[1]}', not both")
+    if not any(name in record for name in names):
+        for name in fields:
+            if alike.fullmatch(str(name).strip()):
+                raise PoliaError(
+                    f"found '{name}' but no '{names[0]}'; rename it, or set '{names[0]}' to null to go without"
+                )
+    return values[0] if values else []
+
+
+def _parse_answer(answer: object) -> str | None:
+    if isinstance(answer, bool | np.bool_):
+        return "yes" if answer else "no"
+    if isinstance(answer, Real):
+        # Tables turn a column of whole numbers into floats once one is missing.
+        return str(answer).removesuffix(".0")
+    if answer is None or isinstance(answer, str):
+        return (answer or "").strip() or None
+    raise PoliaError(f"'answer' must be text, a number or a boolean, not {answer!r:.60}")
+
+
+def _parse_images(value: object, root: Path) -> tuple[ImageSource, ...]:
+    entries = value if isinstance(value, list | tuple) else [value]
+    if len(entries) > MAX_IMAGES_PER_ROW:
+        raise PoliaError(f"the row has {len(entries)} images; the limit is {MAX_IMAGES_PER_ROW}")
+    return tuple(_parse_image(entry, root) for entry in entries)
+
+
+def _parse_image(entry: object, root: Path) -> ImageSource:
+    source = (entry.get("bytes") or entry.get("path")) if isinstance(entry, Mapping) else entry
+    if isinstance(source, bytes | Image.Image):
+        return source
+    if isinstance(source, str) and "://" in source:
+        raise PoliaError(f"image {source:.200} is an address; download it and give its path")
+    if isinstance(source, str | Path) and str(source).strip():
+        return root / Path(str(source).replace("\\", "/")).expanduser()
+    raise PoliaError(f"an image must be a path, bytes or a Pillow image, not {entry!r:.60}")
+
+
+def _parse_boxes(value: object) -> tuple[Box, ...]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value.strip() or "[]")
+        except ValueError:
+            raise PoliaError(f"'boxes' must be a list of boxes, not {value!r:.60}") from None
+    if not isinstance(value, list | tuple):
+        raise PoliaError(f"'boxes' must be a list of boxes, not {value!r:.60}")
+    if value and isinstance(value[0], Real):
+        value = [value]
+    if len(value) > MAX_BOXES_PER_ROW:
+        raise PoliaError(f"the row has {len(value):,} boxes; the limit is {MAX_BOXES_PER_ROW:,}")
+    return tuple(_parse_box(entry) for entry in value)
+
+
+def _parse_box(entry: object) -> Box:
+    numbers = list(entry) if isinstance(entry, list | tuple | np.ndarray) else []
+    if len(numbers) != 4 or not all(_is_coordinate(number) for number in numbers):
+        raise PoliaError(f"a box must be four numbers [x_min, y_min, x_max, y_max], not {entry!r:.60}")
+    x_min, y_min, x_max, y_max = map(float, numbers)
+    box = x_min, y_min, x_max, y_max
+    if not is_proper(box):
+        raise PoliaError(f"box {_show(box)} is inverted or empty; boxes are [x_min, y_min, x_max, y_max]")
+    return box
+
+
+def _is_coordinate(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e18
+
+
+def is_proper(box: Box) -> bool:
+    return box[2] > box[0] and box[3] > box[1]
+
+
+def _show(box: Box) -> str:
+    return f"[{', '.join(f'{number:g}' for number in box)}]"

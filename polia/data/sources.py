@@ -1,0 +1,157 @@
+"""Reads records from JSON Lines, JSON, Parquet, a hub data set or memory."""
+
+import glob
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import PoliaError
+from .rows import Row, parse_row
+
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+_FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+_OTHER_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".yaml", ".gz", ".zip")
+
+
+@dataclass(frozen=True)
+class _Table:
+    name: str
+    records: Sequence[Any]
+    image_root: Path
+    line_numbers: Sequence[int] | None = None
+
+
+class Rows:
+    """Rows of one or more sources. Each is parsed when it is asked for, so images stay on disk."""
+
+    def __init__(self, entries: list[tuple[_Table, int]]) -> None:
+        self._entries = entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> Row:
+        table, number = self._entries[index]
+        return parse_row(table.records[number], table.image_root)
+
+    def __add__(self, other: "Rows") -> "Rows":
+        return Rows(self._entries + other._entries)
+
+    def select(self, indices: Iterable[int]) -> "Rows":
+        return Rows([self._entries[index] for index in indices])
+
+    def where(self, index: int) -> str:
+        """The file and row, for a message. Rows count from 1; in JSON Lines the row is the line."""
+        table, number = self._entries[index]
+        return f"{table.name}, row {table.line_numbers[number] if table.line_numbers else number + 1}"
+
+
+RowSource = Rows | str | Path | Sequence[Any]
+
+
+def load_rows(source: RowSource, *, image_root: str | Path | None = None) -> Rows:
+    """Opens a data file, a hub id, a `datasets.Dataset` or a list of dicts.
+
+    A hub id is `owner/name`, `owner/name:split` or `owner/name:config:split`; the split defaults to `train`.
+    Relative image paths start at `image_root`: by default the file's folder, or else the working directory.
+    """
+    if isinstance(source, Rows):
+        if image_root is not None:
+            raise PoliaError("image_root has no effect on rows that are already loaded")
+        return source
+    lines = None
+    if isinstance(source, str | Path):
+        name, path = str(source), Path(source).expanduser()
+        if path.is_file():
+            (records, lines), folder = _read_file(path), path.parent
+        else:
+            records, folder = _read_data_set(name)
+    elif hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, dict):
+        name, records, folder = "the data set", _undecoded(source), Path()
+    else:
+        raise PoliaError(
+            f"data must be a path, a hub id, a Dataset or a list of rows, not {type(source).__name__}"
+        )
+    if len(records) == 0:
+        raise PoliaError(f"{name} has no rows")
+    table = _Table(name, records, folder if image_root is None else Path(image_root).expanduser(), lines)
+    return Rows([(table, number) for number in range(len(records))])
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PoliaError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    except OSError as error:
+        raise PoliaError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _read_file(path: Path) -> tuple[Sequence[Any], list[int] | None]:
+    suffix = path.suffix.lower()
+    if suffix not in _FILE_SUFFIXES:
+        raise PoliaError(f"{path}: a data file must end in {', '.join(_FILE_SUFFIXES)}")
+    if suffix == ".parquet":
+        return _read_parquet(path), None
+    text = read_text(path)
+    # Many tools write JSON Lines into a file named .json.
+    if suffix == ".json" and text.lstrip().startswith("["):
+        return _parse_json(text, f"{path}, line", 0), None
+    lines = {number: line for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    return [_parse_json(line, f"{path}, row", number - 1) for number, line in lines.items()], list(lines)
+
+
+def _parse_json(text: str, where: str, lines_before: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise PoliaError(
+            f"{where} {lines_before + error.lineno}: invalid JSON at column {error.colno} ({error.msg}); "
+            "a data file holds one object per line, or, as .json, one list of objects"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise PoliaError(f"{where} {lines_before + 1}: invalid JSON ({error})") from None
+
+
+def _read_parquet(path: Path) -> Sequence[Any]:
+    import datasets
+
+    try:
+        # The escape keeps brackets in a file's name from being read as a pattern.
+        return _undecoded(datasets.Dataset.from_parquet(glob.escape(str(path))))
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        raise PoliaError(f"{path} cannot be read as Parquet: {error.__cause__ or error}") from error
+
+
+def _read_data_set(name: str) -> tuple[Sequence[Any], Path]:
+    """A data set on the hub, or a local copy of one, and the folder where its image paths start."""
+    location, *parts = name.split(":")
+    path = Path(location).expanduser()
+    on_hub = _HUB_ID.fullmatch(location) and path.suffix.lower() not in _FILE_SUFFIXES + _OTHER_SUFFIXES
+    if len(parts) > 2 or not (path.is_dir() or on_hub):
+        raise PoliaError(f"{name} does not exist, and is not a hub id such as owner/name or owner/name:split")
+    import datasets
+
+    config = parts[0] if len(parts) == 2 else None
+    try:
+        data_set = datasets.load_dataset(str(path), config, split=parts[-1] if parts else "train")
+    except Exception as error:  # the hub client, Arrow and datasets each raise their own kinds
+        raise PoliaError(f"data set {name} cannot be loaded: {error.__cause__ or error}") from error
+    return _undecoded(data_set), path if path.is_dir() else Path()
+
+
+def _undecoded(records: Any) -> Sequence[Any]:
+    """Leaves a Dataset's images as bytes or paths, so that `load_image` applies its limits and conversions."""
+    if not hasattr(records, "cast_column"):
+        return records
+    from datasets import Image, List
+
+    for column, feature in records.features.items():
+        if isinstance(feature, Image):
+            records = records.cast_column(column, Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), Image):
+            records = records.cast_column(column, List(Image(decode=False)))
+    return records.with_format(None)

@@ -1,0 +1,83 @@
+"""Generated scenes of coloured shapes, with counting and spatial questions and their true boxes."""
+
+import random
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+SIDE = 80  # pixels
+STEP = 4  # every edge lies on a multiple of this
+COLOURS = {"red": (230, 40, 40), "green": (40, 200, 60), "blue": (60, 90, 250)}
+_CELL = 40
+_SIZES = (24, 28, 32)
+
+Box = list[int]
+
+
+def make_rows(count: int, seed: str) -> list[dict[str, Any]]:
+    rng = random.Random(seed)
+    return [rng.choice((_counting, _relation))(rng) for _ in range(count)]
+
+
+def loosen(rows: list[dict[str, Any]], seed: str) -> list[dict[str, Any]]:
+    """Rows that teach the format and roughly where to look: boxes are drawn loosely, and answers guessed."""
+    rng = random.Random(seed)
+    return [
+        row
+        | {
+            "answer": rng.choice(("yes", "no") if row["answer"] in ("yes", "no") else ("1", "2", "3")),
+            "boxes": [_loose(box, rng) for box in row["boxes"]],
+        }
+        for row in rows
+    ]
+
+
+def _loose(box: Box, rng: random.Random) -> Box:
+    return [
+        min(max(edge + outward * STEP * rng.choice((0, 1, 1)), 0), SIDE)
+        for edge, outward in zip(box, (-1, -1, 1, 1), strict=True)
+    ]
+
+
+def _counting(rng: random.Random) -> dict[str, Any]:
+    colour, *others = rng.sample(list(COLOURS), len(COLOURS))
+    count = rng.randint(1, 3)
+    colours = [colour] * count + rng.choices(others, k=rng.randint(0, 4 - count))
+    image, boxes = _draw(colours, rng.sample(range(4), len(colours)), rng)
+    in_reading_order = sorted(boxes[:count], key=lambda box: (box[1] // _CELL, box[0]))
+    return {
+        "image": image,
+        "question": f"How many shapes are {colour}?",
+        "answer": str(count),
+        "boxes": in_reading_order,
+    }
+
+
+def _relation(rng: random.Random) -> dict[str, Any]:
+    first, second, third = rng.sample(list(COLOURS), len(COLOURS))
+    relation, axis, bit = rng.choice((("left of", 0, 1), ("above", 1, 2)))
+    cell = rng.randrange(4)
+    cells = [cell, rng.choice((cell ^ bit, cell ^ 3))]  # the second lies in the other column, or row
+    cells += rng.sample([free for free in range(4) if free not in cells], rng.randint(0, 1))
+    image, boxes = _draw([first, second, third][: len(cells)], cells, rng)
+    return {
+        "image": image,
+        "question": f"Is the {first} shape {relation} the {second} one?",
+        "answer": "yes" if boxes[0][axis] < boxes[1][axis] else "no",
+        "boxes": boxes[:2],
+    }
+
+
+def _draw(colours: list[str], cells: list[int], rng: random.Random) -> tuple[Image.Image, list[Box]]:
+    """One shape of each colour, somewhere in its quarter of the image."""
+    image = Image.new("RGB", (SIDE, SIDE), (128, 128, 128))
+    canvas = ImageDraw.Draw(image)
+    boxes = []
+    for colour, cell in zip(colours, cells, strict=True):
+        width, height = rng.choices(_SIZES, k=2)
+        x = cell % 2 * _CELL + rng.randrange(STEP, _CELL - width, STEP)
+        y = cell // 2 * _CELL + rng.randrange(STEP, _CELL - height, STEP)
+        draw = rng.choice((canvas.rectangle, canvas.ellipse))
+        draw((x, y, x + width - 1, y + height - 1), fill=COLOURS[colour])
+        boxes.append([x, y, x + width, y + height])
+    return image, boxes

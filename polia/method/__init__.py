@@ -1,0 +1,1 @@
+"""POLIA: its rewards, advantages, trainer and warm start."""

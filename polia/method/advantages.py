@@ -1,0 +1,68 @@
+"""POLIA's two advantages, from rewards and the boxes that the rollouts wrote."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from polia_kernels import Spans, group_normalize, object_advantages
+
+from ..scoring.reading import Rollout
+from .config import PoliaConfig
+
+
+class Advantages(NamedTuple):
+    per_rollout: Tensor  # [B]
+    spans: Spans  # the intrinsic advantage, weighted, on each box's tokens
+    figures: dict[str, list[float]]  # for the log
+
+
+def compute_advantages(
+    groups: Sequence[Sequence[Rollout]], rewards: Sequence[float], config: PoliaConfig
+) -> Advantages:
+    """On the CPU, where the boxes were parsed. `rewards` has one entry per rollout, NaN where it is missing."""
+    prompts = [group[0].prompt for group in groups]
+    rollouts = [rollout for group in groups for rollout in group]
+    group_ids = _owners([len(group) for group in groups])
+    box_rollout = _owners([len(rollout.boxes) for rollout in rollouts])
+    true_counts = [len(prompt.row.boxes) for prompt in prompts]
+    reward = torch.tensor(rewards, dtype=torch.float64)
+    matches = object_advantages(
+        torch.tensor([box for one in rollouts for box in one.boxes], dtype=torch.float64).view(-1, 4),
+        box_rollout,
+        torch.tensor([box for one in prompts for box in one.row.boxes], dtype=torch.float64).view(-1, 4),
+        _owners(true_counts),
+        torch.tensor([prompt.image_size for prompt in prompts]),
+        reward,
+        group_ids,
+    )
+
+    matched = torch.bincount(box_rollout[matches.object >= 0], minlength=len(rollouts))
+    written = torch.bincount(box_rollout, minlength=len(rollouts))
+    grounded = torch.tensor(true_counts) > 0  # [groups]; the others train as plain GRPO
+    unmatched = (written - matched) * (grounded[group_ids] & ~reward.isnan())
+    per_rollout = (
+        config.extrinsic_weight * group_normalize(reward, group_ids) - config.unmatched_penalty * unmatched
+    )
+
+    bounds = torch.tensor([span for one in rollouts for span in one.spans], dtype=torch.int64).view(-1, 2)
+    values = config.omega * matches.advantage
+    live = values != 0
+    spans = Spans(box_rollout[live], bounds[live, 0], bounds[live, 1], values[live])
+
+    moving = torch.cat([group_ids[per_rollout != 0], group_ids[spans.row]])
+    figures = {
+        "boxes": written,
+        "matched_boxes": matched[grounded[group_ids]],
+        "object_groups": matches.object_groups[grounded],
+        "extrinsic_advantage": per_rollout.abs(),
+        "intrinsic_advantage": matches.advantage[matches.object >= 0].abs(),
+        "no_signal_share": torch.bincount(moving, minlength=len(groups)) == 0,
+    }
+    return Advantages(per_rollout, spans, {name: values.tolist() for name, values in figures.items()})
+
+
+def _owners(counts: list[int]) -> Tensor:
+    """[2, 0, 1] -> [0, 0, 2]."""
+    return torch.repeat_interleave(torch.tensor(counts))

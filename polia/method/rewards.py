@@ -1,0 +1,77 @@
+"""Rewards are plain functions: given completions and their rows, they return one score for each."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ..data.rows import Row, is_proper
+from ..errors import PoliaError
+from ..scoring.answers import is_correct
+from ..scoring.boxes import find_boxes
+
+# None or NaN is a score that could not be computed. Its rollout stays out of the group's statistics.
+Reward = Callable[[list[str], list[Row]], Sequence[float | None]]
+
+_REASONING_TAGS = ("<think>", "</think>", "<rethink>", "</rethink>")
+
+
+def answer_reward(completions: list[str], rows: list[Row]) -> list[float | None]:
+    """1 where the text in `<answer>` matches the row's answer."""
+    pairs = zip(completions, rows, strict=True)
+    return [None if row.answer is None else float(is_correct(text, row.answer)) for text, row in pairs]
+
+
+def format_reward(completions: list[str], rows: list[Row]) -> list[float | None]:
+    """0.125 for each reasoning tag in its order, 0.25 for exactly one `<answer>`, 0.25 for a valid box."""
+    return [_format_score(text) for text in completions]
+
+
+def _format_score(text: str) -> float:
+    score, position = 0.0, 0
+    for tag in _REASONING_TAGS:
+        if (found := text.find(tag, position)) >= 0:
+            score, position = score + 0.125, found + len(tag)
+    has_box = any(is_proper(found.box) for found in find_boxes(text))
+    return score + 0.25 * (text.count("<answer>") == 1) + 0.25 * has_box
+
+
+BUILT_IN_REWARDS: dict[str, Reward] = {"answer": answer_reward, "format": format_reward}
+
+
+class WeightedRewards:
+    def __init__(self, functions: Sequence[Reward], weights: Sequence[float] | None) -> None:
+        if not functions:
+            raise PoliaError("at least one reward is needed")
+        if weights is None:
+            weights = [1.5 if function is answer_reward else 1.0 for function in functions]
+        if len(weights) != len(functions) or not all(map(math.isfinite, weights)):
+            raise PoliaError(
+                f"reward_weights must be {len(functions)} finite numbers, one per reward, not {weights}"
+            )
+        self.terms: dict[str, tuple[Reward, float]] = {}
+        for number, (function, weight) in enumerate(zip(functions, weights, strict=True)):
+            name = getattr(function, "__name__", type(function).__name__).removesuffix("_reward")
+            self.terms[f"{name}_{number}" if name in self.terms else name] = function, weight
+
+    @property
+    def needs_answers(self) -> bool:
+        return any(function is answer_reward and weight for function, weight in self.terms.values())
+
+    def __call__(self, completions: list[str], rows: list[Row]) -> tuple[list[float], dict[str, list[float]]]:
+        """Each completion's total, NaN where a term is missing, and the unweighted terms by name."""
+        terms = {
+            name: _checked(name, fn(completions, rows), len(rows)) for name, (fn, _) in self.terms.items()
+        }
+        weighted = [(terms[name], weight) for name, (_, weight) in self.terms.items() if weight]
+        return [sum(weight * scores[i] for scores, weight in weighted) for i in range(len(rows))], terms
+
+
+def _checked(name: str, returned: Sequence[float | None], count: int) -> list[float]:
+    try:
+        scores = [math.nan if score is None else float(score) for score in returned]
+    except (TypeError, ValueError):
+        raise PoliaError(f"reward {name} must return a list of numbers, not {returned!r:.80}") from None
+    if len(scores) != count:
+        raise PoliaError(f"reward {name} returned {len(scores)} scores for {count} completions")
+    if any(map(math.isinf, scores)):
+        raise PoliaError(f"reward {name} returned an infinite score; return None for one that is missing")
+    return scores

@@ -1,0 +1,138 @@
+"""POLIA: GRPO, plus an advantage per object on the tokens of each bounding box."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from polia_kernels import LossOutput, Spans, linear_policy_loss
+
+from ..data.images import Size
+from ..data.rows import Row
+from ..data.sources import RowSource
+from ..errors import PoliaError
+from ..models.loading import frozen_copy
+from ..scoring.reading import Rollout
+from ..training.rollout_trainer import MicroBatch, RolloutTrainer
+from .advantages import compute_advantages
+from .config import PoliaConfig
+from .rewards import BUILT_IN_REWARDS, Reward, WeightedRewards
+
+logger = logging.getLogger(__name__)
+
+_SILENT_BATCHES_BEFORE_WARNING = 5
+
+
+@dataclass
+class _Scores:
+    advantages: Tensor  # [B]
+    spans: Spans
+    ref_logprobs: Tensor | None = None  # [B, T]
+
+
+class PoliaTrainer(RolloutTrainer):
+    """Trains a vision-language model with POLIA.
+
+    Args:
+        model: a hub id, a folder, or a loaded image-text model, which is converted to fp32 in place.
+        args: the settings.
+        train_dataset: anything that `load_rows` takes.
+        eval_dataset: likewise. By default a share of the training rows is held out.
+        rewards: functions of `(completions, rows)`. By default the answer and format rewards.
+        options: `processing_class`, `callbacks` and `optimizers`, as in `transformers.Trainer`.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | PreTrainedModel,
+        args: PoliaConfig,
+        train_dataset: RowSource,
+        eval_dataset: RowSource | None = None,
+        *,
+        rewards: Sequence[Reward] = tuple(BUILT_IN_REWARDS.values()),
+        **options: Any,
+    ) -> None:
+        self._rewards = WeightedRewards(rewards, args.reward_weights)
+        self._objective = args.objective()
+        self._silent_batches = 0
+        super().__init__(model, args, train_dataset, eval_dataset, **options)
+        self.reference = None
+        if args.kl_coef and args.kl_target == "reference":
+            dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+            self.reference = frozen_copy(self.model, dtype)
+
+    def check_training_row(self, row: Row, sizes: list[Size]) -> None:
+        if row.answer is None and self._rewards.needs_answers:
+            raise PoliaError("missing field 'answer', which the answer reward needs")
+        super().check_training_row(row, sizes)
+
+    def score(self, batches: list[MicroBatch]) -> None:
+        with self.meter.timing("score"):
+            rewards = self._reward([one for batch in batches for group in batch.groups for one in group])
+            remaining, silent = iter(rewards), True
+            for batch in batches:
+                own_rewards = list(islice(remaining, len(batch.mask)))
+                per_rollout, spans, figures = compute_advantages(batch.groups, own_rewards, self.args)
+                device = batch.mask.device
+                batch.scores = _Scores(per_rollout.to(device), Spans(*(part.to(device) for part in spans)))
+                self.meter.add_all(figures)
+                silent &= all(figures["no_signal_share"])
+            self._watch_signal(silent, rewards)
+        if self.reference is not None:
+            with self.meter.timing("reference"):
+                for batch in batches:
+                    batch.scores.ref_logprobs = self.logprobs(self.reference, batch)
+
+    def _reward(self, rollouts: list[Rollout]) -> list[float]:
+        totals, terms = self._rewards([one.text for one in rollouts], [one.prompt.row for one in rollouts])
+        self.meter.add_all({f"reward/{name}": scores for name, scores in terms.items()})
+        self.meter.add_all({"reward": totals, "missing_reward_share": map(math.isnan, totals)})
+        return [
+            math.nan if self.is_masked(one) else total for one, total in zip(rollouts, totals, strict=True)
+        ]
+
+    def fused_loss(self, hidden: Tensor, batch: MicroBatch, denominator: Tensor) -> LossOutput:
+        objective = self._objective
+        if objective.kl_target == "old" and batch.old_logprobs is None:
+            # On a batch's first update the old policy is the current one, so the term and its gradient are 0.
+            objective = replace(objective, kl_coef=0.0, kl_target="reference")
+        return linear_policy_loss(
+            hidden,
+            **self.head_arguments(self.model, batch),
+            advantages=batch.scores.advantages,
+            spans=batch.scores.spans,
+            old_logprobs=batch.old_logprobs,
+            ref_logprobs=batch.scores.ref_logprobs,
+            denominator=denominator,
+            objective=objective,
+        )
+
+    def _watch_signal(self, silent: bool, rewards: list[float]) -> None:
+        self._silent_batches = self._silent_batches + 1 if silent else 0
+        if self._silent_batches == _SILENT_BATCHES_BEFORE_WARNING:
+            cause = _why_silent([reward for reward in rewards if not math.isnan(reward)], self.args)
+            logger.warning(
+                "Every advantage has been 0 for %d batches, so nothing is learned: %s.",
+                self._silent_batches,
+                cause,
+            )
+
+
+def _why_silent(rewards: list[float], config: PoliaConfig) -> str:
+    if not rewards:
+        return "every reward is missing, or masked because its completion hit max_completion_length"
+    if not config.extrinsic_weight:
+        return "extrinsic_weight is 0, and no two rollouts match the same objects with different scores"
+    if not any(rewards):
+        return "every reward is 0. The model may not know the answer format yet; `polia warmup` teaches it"
+    return (
+        f"the rollouts of each prompt all get the same reward (on average {sum(rewards) / len(rewards):.3g}). "
+        "The rows are too easy or too hard, or temperature or group_size is too low"
+    )

@@ -1,0 +1,78 @@
+"""A short supervised start that teaches the answer format and boxes, for models that cannot ground yet."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from polia_kernels import PolicyObjective, linear_policy_loss
+
+from ..data.images import Size
+from ..data.rows import Row
+from ..errors import PoliaError
+from ..models.prompts import Prompt
+from ..replay import replay
+from ..replay.tree import Segment, completion_tokens
+from ..training.config import TrainingConfig, option
+from ..training.trainer import BaseTrainer
+
+
+@dataclass
+class WarmupConfig(TrainingConfig):
+    learning_rate: float = option(2e-5, "The initial learning rate.")
+    per_device_train_batch_size: int = option(4, "Rows per micro-batch.")
+
+
+def demonstration(prompt: Prompt, *, decimals: int = 0) -> str:
+    """A completion that earns the whole reward: the row's boxes, in the model's frame, and its answer."""
+    boxes = (
+        ", ".join(f"{max(value, 0):.{decimals}f}" for value in prompt.to_frame(box))
+        for box in prompt.row.boxes
+    )
+    evidence = ", ".join(f'{{"bbox_2d": [{box}]}}' for box in boxes) or "No region stands out."
+    return f"<think>{evidence}</think><rethink>That settles it.</rethink><answer>{prompt.row.answer}</answer>"
+
+
+class WarmupTrainer(BaseTrainer):
+    """Fits each row's `demonstration`. It takes `PoliaTrainer`'s arguments, less the rewards."""
+
+    def check_training_row(self, row: Row, sizes: list[Size]) -> None:
+        if row.answer is None:
+            raise PoliaError("missing field 'answer', which a warm start needs")
+        super().check_training_row(row, sizes)
+
+    def next_step(
+        self, prompt_batches: Iterator[list[Prompt]], count: int
+    ) -> tuple[list[list[Segment]], Tensor]:
+        with self.meter.timing("data"):
+            batches = [
+                [self._tree(prompt) for prompt in prompts] for prompts in islice(prompt_batches, count)
+            ]
+        return batches, torch.tensor(
+            sum(len(tree.children[0].token_ids) for trees in batches for tree in trees)
+        )
+
+    def _tree(self, prompt: Prompt) -> Segment:
+        vocabulary = self.encoder.vocabulary
+        text = demonstration(prompt, decimals=3 if self.encoder.settings.box_frame == "fractions" else 0)
+        end_token = self.processing_class.tokenizer.eos_token_id
+        return prompt.segment.followed_by([[*vocabulary.encode(vocabulary.as_text(text)), end_token]])
+
+    def micro_batch_loss(self, batch: list[Segment], denominator: Tensor) -> Tensor:
+        token_ids, mask = (tensor.to(self.args.device) for tensor in completion_tokens(batch))
+        head = self.model.get_output_embeddings()
+        # With an advantage of 1 the policy loss has the cross-entropy's gradient, at three passes for four.
+        output = linear_policy_loss(
+            replay(self.model, batch),
+            head.weight,
+            token_ids,
+            mask,
+            torch.ones(len(mask), device=mask.device),
+            bias=head.bias,
+            denominator=denominator,
+            objective=PolicyObjective(aggregation="token_mean"),
+        )
+        cross_entropy = -output.logprobs.sum() / denominator
+        return output.loss + (cross_entropy - output.loss.detach())

@@ -1,0 +1,69 @@
+"""What differs from one model family to the next."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from transformers import PreTrainedConfig
+
+from ..errors import PoliaError
+
+# What a model's coordinates count: pixels of its resized input, thousandths or fractions of each side, or
+# pixels of the original image.
+BoxFrame = Literal["resized", "thousandths", "fractions", "pixels"]
+
+
+def _limit_patches(image_processor: Any, min_pixels: int | None, max_pixels: int) -> None:
+    # In Qwen's processors these two "edges" are areas.
+    least = min_pixels or min(image_processor.size["shortest_edge"], max_pixels)
+    image_processor.size = type(image_processor.size)(shortest_edge=least, longest_edge=max_pixels)
+
+
+def _limit_tiles(image_processor: Any, min_pixels: int | None, max_pixels: int) -> None:
+    if min_pixels is not None:
+        raise PoliaError("min_pixels has no effect on SmolVLM, which scales every image to whole tiles")
+    tile = image_processor.max_image_size["longest_edge"]
+    tiles_per_side = max(1, math.isqrt(max_pixels) // tile)
+    image_processor.size = type(image_processor.size)(longest_edge=tile * tiles_per_side)
+    image_processor.do_image_splitting = tiles_per_side > 1
+
+
+@dataclass(frozen=True)
+class Family:
+    box_frame: BoxFrame | None = None
+    limit_pixels: Callable[[Any, int | None, int], None] | None = None
+    # Set only where a test shows that a packed row gives plain replay's gradients.
+    packs: bool = False
+    # Positions have three axes (time, height, width) rather than one.
+    grid_positions: bool = False
+    # The dimension along which the image tensors of two prompts join.
+    image_axis: int = 0
+
+
+_QWEN = Family("thousandths", _limit_patches)
+# SmolVLM has no frame of its own; this is the one that a warm start teaches it.
+_SMOLVLM = Family("thousandths", _limit_tiles, packs=True, image_axis=1)
+_FAMILIES = {
+    "qwen2_5_vl": Family("resized", _limit_patches, packs=True, grid_positions=True),
+    "qwen3_vl": Family("thousandths", _limit_patches, packs=True, grid_positions=True),
+    "idefics3": _SMOLVLM,
+    "smolvlm": _SMOLVLM,
+    "qwen2_vl": _QWEN,
+    "qwen3_vl_moe": _QWEN,
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
+    "internvl": Family("thousandths"),
+}
+
+
+def family_of(config: PreTrainedConfig) -> Family:
+    return _FAMILIES.get(config.model_type, Family())
+
+
+def can_pack(config: PreTrainedConfig) -> bool:
+    """A packed row knows full causal attention only: no sliding window, and no recurrent state."""
+    text = config.get_text_config()
+    layers = set(getattr(text, "layer_types", None) or ())
+    windowed = not layers and getattr(text, "sliding_window", None) is not None
+    return family_of(config).packs and layers <= {"full_attention"} and not windowed

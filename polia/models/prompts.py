@@ -1,0 +1,155 @@
+"""Turns a row into the tokens and pixels that a model reads."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, get_args
+
+from PIL import Image
+from transformers import PreTrainedConfig
+
+from ..data.images import Size, load_image
+from ..data.rows import Box, Row
+from ..errors import PoliaError
+from ..replay.tree import Segment
+from .families import BoxFrame, family_of
+from .vocabulary import Vocabulary
+
+DEFAULT_INSTRUCTION = (
+    "Reason inside <think></think>, and give each useful region as JSON: "
+    '{"bbox_2d": [x_min, y_min, x_max, y_max]}. '
+    "Check your reasoning inside <rethink></rethink>. End with a short answer inside <answer></answer>."
+)
+DEFAULT_MAX_PIXELS = 200_704
+# Qwen's processors refuse an aspect ratio above 200.
+_MAX_ASPECT_RATIO = 100
+
+
+@dataclass(frozen=True)
+class PromptSettings:
+    """How a model is prompted. It is saved in the model's config, so that a later run prompts it alike."""
+
+    instruction: str | None = None
+    box_frame: BoxFrame | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+
+    def completed_for(self, config: PreTrainedConfig) -> "PromptSettings":
+        """Fills what is unset from the model's saved settings, and then from its family's."""
+        family = family_of(config)
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        defaults = PromptSettings(
+            DEFAULT_INSTRUCTION, family.box_frame, None, DEFAULT_MAX_PIXELS if family.limit_pixels else None
+        )
+        saved = {name: value for name, value in getattr(config, "polia", {}).items() if value is not None}
+        settings = replace(defaults, **{**saved, **given})
+        if settings.box_frame not in get_args(BoxFrame):
+            raise PoliaError(
+                f"set box_frame to the coordinates that {config.model_type} writes: {', '.join(get_args(BoxFrame))}"
+            )
+        if family.limit_pixels is None and (settings.min_pixels or settings.max_pixels):
+            raise PoliaError(f"min_pixels and max_pixels are not supported for {config.model_type}")
+        if settings.min_pixels and settings.max_pixels and settings.min_pixels > settings.max_pixels:
+            raise PoliaError(
+                f"min_pixels ({settings.min_pixels}) is above max_pixels ({settings.max_pixels})"
+            )
+        return settings
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: Row
+    segment: Segment
+    image_size: Size  # of the first image as displayed; (1, 1) with no image
+    frame_size: Size  # the same image's width and height in the model's coordinates
+
+    def to_pixels(self, box: Box) -> Box:
+        return _rescale(box, self.frame_size, self.image_size)
+
+    def to_frame(self, box: Box) -> Box:
+        return _rescale(box, self.image_size, self.frame_size)
+
+
+def _rescale(box: Box, source: Size, target: Size) -> Box:
+    x_min, y_min, x_max, y_max = (value * target[i % 2] / source[i % 2] for i, value in enumerate(box))
+    return x_min, y_min, x_max, y_max
+
+
+class PromptEncoder:
+    def __init__(self, processor: Any, config: PreTrainedConfig, settings: PromptSettings) -> None:
+        if getattr(processor, "image_processor", None) is None or not getattr(
+            processor, "chat_template", None
+        ):
+            raise PoliaError(f"{config.model_type} is not an image-text model with a chat template")
+        self.processor = processor
+        self.settings = settings.completed_for(config)
+        self.vocabulary = Vocabulary(processor)
+        limit_pixels = family_of(config).limit_pixels
+        if limit_pixels is not None and self.settings.max_pixels is not None:
+            limit_pixels(processor.image_processor, self.settings.min_pixels, self.settings.max_pixels)
+        self._tokens_added_by = cache(self._count_added_tokens)
+
+    def encode(self, row: Row) -> Prompt:
+        images = [load_image(source) for source in row.images]
+        segment = self._process(self._render(row.question, len(images)), images)
+        size = images[0].size if images else (1, 1)
+        return Prompt(row, segment, size, self._frame_size(segment, size) if images else size)
+
+    def encode_all(self, rows: list[Row]) -> list[Prompt]:
+        return [self.encode(row) for row in rows]
+
+    def length(self, row: Row, sizes: list[Size]) -> int:
+        """The prompt's length in tokens. It processes one blank image for each new size, not the row's own."""
+        text = self._render(row.question, len(sizes))
+        return len(self.vocabulary.encode(text)) + self._tokens_added_by(tuple(sizes))
+
+    def _count_added_tokens(self, sizes: tuple[Size, ...]) -> int:
+        text = self._render("?", len(sizes))
+        segment = self._process(text, [Image.new("RGB", size) for size in sizes])
+        return len(segment.token_ids) - len(self.vocabulary.encode(text))
+
+    def _render(self, question: str, image_count: int) -> str:
+        text = self.vocabulary.as_text(f"{question}\n{self.settings.instruction}".strip())
+        content = [*[{"type": "image"}] * image_count, {"type": "text", "text": text}]
+        return self.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
+        )
+
+    def _process(self, text: str, images: list[Image.Image]) -> Segment:
+        start_token = self.processor.tokenizer.bos_token
+        inputs = self.processor(
+            text=[text],
+            images=[[_thickened(image) for image in images]] if images else None,
+            add_special_tokens=not (start_token and text.startswith(start_token)),
+            return_tensors="pt",
+        )
+        token_ids = inputs.pop("input_ids")
+        inputs.pop("attention_mask", None)
+        marks = {
+            name: inputs.pop(name)
+            for name in list(inputs)
+            if name.endswith(("type_ids", "cross_attention_mask"))
+        }
+        return Segment(token_ids[0], dict(inputs), marks)
+
+    def _frame_size(self, segment: Segment, image_size: Size) -> Size:
+        if self.settings.box_frame != "resized":
+            return {"thousandths": (1000, 1000), "fractions": (1, 1)}.get(
+                str(self.settings.box_frame), image_size
+            )
+        if "image_grid_thw" not in segment.images:
+            raise PoliaError(
+                'box_frame "resized" needs a processor that reports its patch grid, as Qwen\'s do'
+            )
+        _, rows, columns = segment.images["image_grid_thw"][0].tolist()
+        patch = self.processor.image_processor.patch_size
+        return columns * patch, rows * patch
+
+
+def _thickened(image: Image.Image) -> Image.Image:
+    """Stretches a very thin image. Unlike padding, that leaves each box at the same share of each side."""
+    least = -(-max(image.size) // _MAX_ASPECT_RATIO)
+    return (
+        image
+        if min(image.size) >= least
+        else image.resize((max(image.width, least), max(image.height, least)))
+    )

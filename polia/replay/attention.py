@@ -1,0 +1,155 @@
+"""Attention over a packed row, at a cost that follows the tree rather than the row's length squared."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+# (layer, query [B, heads, L, D], key and value [B, kv heads, L, D], scaling) -> [B, L, heads, D]
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None], Tensor]
+
+_NAME = "polia"
+# Fused attention kernels copy a mask whose rows are not a multiple of this long.
+KEY_ALIGNMENT = 8
+
+
+def _dispatch(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    attend = options.pop("polia_attend", None)
+    if attend is None:
+        return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
+    # Under autocast the rotary embedding leaves queries and keys in fp32.
+    return attend(layer, query.to(value.dtype), key.to(value.dtype), value, options.get("scaling")), None
+
+
+AttentionInterface.register(_NAME, _dispatch)
+AttentionMaskInterface.register(_NAME, sdpa_mask)
+
+
+def forward_with(model: PreTrainedModel, attend: Attend, **inputs: Tensor) -> Tensor:
+    """The last hidden states [B, L, H], with `attend` as the language model's attention.
+
+    The switch stays in place, since activation checkpointing runs the layers again in backward. Any other
+    call to the model gets ordinary SDPA.
+    """
+    if model.config.get_text_config()._attn_implementation != _NAME:
+        model.set_attn_implementation({"text_config": _NAME})
+    # Any 4-D mask keeps transformers from building its own, of the row's length squared.
+    unused_mask = torch.ones((1, 1, 1, 1), dtype=torch.bool, device=model.device)
+    outputs = model.base_model(**inputs, attention_mask=unused_mask, use_cache=False, polia_attend=attend)
+    return outputs.last_hidden_state
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.full_like(visible, -torch.inf, dtype=dtype).masked_fill_(visible, 0.0)
+
+
+def gather_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """`rows[index]`. An embedding's backward sums repeated rows in fp32, which plain indexing may not."""
+    return embedding(index, rows.flatten(1)).unflatten(-1, rows.shape[1:])
+
+
+class Placement(NamedTuple):
+    """Where a segment lies in the packed row."""
+
+    own: range
+    ancestors: tuple[range, ...]
+
+    @property
+    def context(self) -> int:
+        return sum(map(len, self.ancestors))
+
+
+class _Bucket(NamedTuple):
+    count: int
+    queries: int  # padded length
+    keys: int  # padded length
+    contexts: Tensor | None  # [count], or [1] where all are equal; None for roots
+
+
+class TreeAttention:
+    """Runs segments of similar size as one padded batch, each against its ancestors' keys and its own."""
+
+    def __init__(self, placements: Sequence[Placement], device: torch.device) -> None:
+        self._buckets: list[_Bucket] = []
+        self._masks: dict[tuple[int, torch.dtype], Tensor] = {}
+        query_index: list[Tensor] = []
+        key_index: list[Tensor] = []
+        output_index = torch.empty(sum(len(one.own) for one in placements), dtype=torch.int64)
+        row = torch.arange(len(output_index))
+        offset = 0
+        for members in _by_size([one for one in placements if one.own]):
+            queries = max(len(one.own) for one in members)
+            keys, contexts = queries, None
+            if members[0].ancestors:
+                keys = -(-max(one.context + len(one.own) for one in members) // KEY_ALIGNMENT) * KEY_ALIGNMENT
+                lengths = [one.context for one in members]
+                contexts = torch.tensor(lengths[:1] if len(set(lengths)) == 1 else lengths, device=device)
+            self._buckets.append(_Bucket(len(members), queries, keys, contexts))
+            for one in members:
+                # Padding comes last, where no real query can see it, so it may point at any token.
+                own = row[one.own.start : one.own.stop]
+                query_index += [own, row[: queries - len(own)]]
+                key_index += [row[part.start : part.stop] for part in one.ancestors]
+                key_index += [own, row.new_zeros(keys - one.context - len(own))]
+                output_index[one.own.start : one.own.stop] = row[: len(own)] + offset
+                offset += queries
+        self._query_index = torch.cat(query_index).to(device)
+        self._key_index = torch.cat(key_index).to(device)
+        self._output_index = output_index.to(device)
+
+    def __call__(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None
+    ) -> Tensor:
+        queries = self._split(query, self._query_index, [bucket.queries for bucket in self._buckets])
+        keys, values = (
+            self._split(x, self._key_index, [b.keys for b in self._buckets]) for x in (key, value)
+        )
+        outputs = [
+            sdpa_attention_forward(layer, *operands, self._mask(number, value.dtype), scaling=scaling)[
+                0
+            ].flatten(0, 1)
+            for number, operands in enumerate(zip(queries, keys, values, strict=True))
+        ]
+        return torch.cat(outputs).index_select(0, self._output_index)[None]
+
+    def _split(self, states: Tensor, index: Tensor, lengths: list[int]) -> list[Tensor]:
+        """[1, heads, L, D] -> one [count, heads, length, D] for each bucket."""
+        shapes = [(bucket.count, length) for bucket, length in zip(self._buckets, lengths, strict=True)]
+        parts = gather_rows(states.squeeze(0).transpose(0, 1), index).split(
+            [n * length for n, length in shapes]
+        )
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
+
+    def _mask(self, number: int, dtype: torch.dtype) -> Tensor | None:
+        """[count or 1, 1, queries, keys], built once for all layers. Roots are plainly causal and need none."""
+        _, queries, keys, contexts = self._buckets[number]
+        if contexts is None:
+            return None
+        if (number, dtype) not in self._masks:
+            steps = torch.arange(keys, device=contexts.device)
+            visible = steps <= contexts[:, None, None, None] + steps[:queries, None]
+            self._masks[number, dtype] = additive_mask(visible, dtype)
+        return self._masks[number, dtype]
+
+
+def _by_size(placements: Sequence[Placement]) -> list[list[Placement]]:
+    """Longest first, in buckets where padding at most doubles the work. Roots get buckets of their own."""
+    buckets: list[list[Placement]] = []
+    work = keys = 0
+    for one in sorted(placements, key=lambda one: (bool(one.ancestors), -len(one.own))):
+        own_keys = one.context + len(one.own)
+        work, keys = work + len(one.own) * own_keys, max(keys, own_keys)
+        last = buckets[-1] if buckets and bool(buckets[-1][0].ancestors) == bool(one.ancestors) else None
+        if last and (len(last) + 1) * len(last[0].own) * keys <= 2 * work:
+            last.append(one)
+        else:
+            buckets.append([one])
+            work, keys = len(one.own) * own_keys, own_keys
+    return buckets

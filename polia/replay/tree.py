@@ -1,0 +1,45 @@
+"""A tree of token segments. A segment reads its ancestors and itself; the leaves are the completions."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    token_ids: Tensor  # [L], on the CPU
+    images: Mapping[str, Tensor] = field(default_factory=dict)  # the processor's tensors for its images
+    marks: Mapping[str, Tensor] = field(default_factory=dict)  # its per-token tensors, each [1, L, ...]
+    children: tuple["Segment", ...] = ()
+
+    def followed_by(self, completions: Iterable[Sequence[int]]) -> "Segment":
+        leaves = (Segment(torch.tensor(token_ids, dtype=torch.int64)) for token_ids in completions)
+        return replace(self, children=tuple(leaves))
+
+
+Path = tuple[Segment, ...]  # from a root down to one segment
+
+
+def leaf_paths(trees: Iterable[Segment], above: Path = ()) -> Iterator[Path]:
+    """Depth first. This is the order of the rows of every per-completion tensor."""
+    for segment in trees:
+        if segment.children:
+            yield from leaf_paths(segment.children, (*above, segment))
+        else:
+            yield (*above, segment)
+
+
+def completion_tokens(trees: Iterable[Segment]) -> tuple[Tensor, Tensor]:
+    """The leaves' token ids and their mask, both [B, T]."""
+    leaves = [path[-1].token_ids for path in leaf_paths(trees)]
+    token_ids = pad_sequence(leaves, batch_first=True)
+    return token_ids, torch.arange(token_ids.shape[1]) < torch.tensor([len(leaf) for leaf in leaves])[:, None]
+
+
+def join_images(segments: Iterable[Segment], axis: int, device: torch.device) -> dict[str, Tensor]:
+    pictured = [segment.images for segment in segments if segment.images]
+    names = pictured[0] if pictured else ()
+    return {name: torch.cat([images[name] for images in pictured], axis).to(device) for name in names}

@@ -1,0 +1,1 @@
+"""Reading answers and boxes out of completions, and scoring them."""

@@ -1,0 +1,47 @@
+"""Reads a completion's text and boxes from its sampled ids."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from ..data.rows import Box
+from ..models.prompts import Prompt
+from ..models.vocabulary import Vocabulary
+from ..rollout.interface import Completion
+from .answers import is_correct
+from .boxes import find_boxes, union_iou
+
+
+@dataclass(frozen=True)
+class Rollout:
+    prompt: Prompt
+    completion: Completion
+    text: str  # without the end token
+    boxes: list[Box]  # in pixels of the original image
+    spans: list[tuple[int, int]]  # for each box, the tokens [start, stop) that overlap its numbers
+
+
+def read_rollout(prompt: Prompt, completion: Completion, vocabulary: Vocabulary) -> Rollout:
+    token_ids = completion.token_ids if completion.truncated else completion.token_ids[:-1]
+    pieces = [vocabulary.piece(token) for token in token_ids]
+    ends = list(accumulate(map(len, pieces)))
+    found = find_boxes("".join(pieces))
+    return Rollout(
+        prompt,
+        completion,
+        vocabulary.decode(token_ids),
+        [prompt.to_pixels(one.box) for one in found],
+        [(bisect_right(ends, one.start), bisect_left(ends, one.stop) + 1) for one in found],
+    )
+
+
+def describe(rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
+    """Per-rollout figures. Accuracy counts rows that have an answer, and IoU rows that have boxes."""
+    rows = [(rollout, rollout.prompt.row) for rollout in rollouts]
+    return {
+        "accuracy": [is_correct(rollout.text, row.answer) for rollout, row in rows if row.answer is not None],
+        "iou": [union_iou(rollout.boxes, row.boxes) for rollout, row in rows if row.boxes],
+        "completion_length": [len(rollout.completion.token_ids) for rollout in rollouts],
+        "truncated_share": [rollout.completion.truncated for rollout in rollouts],
+    }

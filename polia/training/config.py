@@ -1,0 +1,122 @@
+"""Settings that every trainer shares, on top of `transformers.TrainingArguments`."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, get_args
+
+import torch
+from transformers import TrainingArguments
+
+from polia_kernels import Aggregation
+
+from ..errors import PoliaError
+from ..models.families import BoxFrame
+from ..models.prompts import PromptSettings
+
+# Options of transformers' Trainer that would be ignored here, or would make the result wrong.
+_UNSUPPORTED = {
+    *("auto_find_batch_size", "batch_eval_metrics", "bf16_full_eval", "deepspeed", "do_predict"),
+    *("eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object", "fp16_full_eval"),
+    *("fsdp", "include_for_metrics", "include_num_input_tokens_seen", "label_names"),
+    *("label_smoothing_factor", "length_column_name", "liger_kernel_config", "neftune_noise_alpha"),
+    *("parallelism_config", "prediction_loss_only", "remove_unused_columns", "torch_compile"),
+    *("torch_compile_backend", "torch_compile_mode", "use_cache", "use_liger_kernel"),
+}
+
+
+def option(default: Any, description: str, choices: Any = None) -> Any:
+    """A field that is also a command-line flag. `choices` is a Literal type."""
+    return field(
+        default=default, metadata={"help": description} | ({"choices": get_args(choices)} if choices else {})
+    )
+
+
+@dataclass
+class TrainingConfig(TrainingArguments):
+    instruction: str | None = option(
+        None, "Follows each question. By default the model's saved one, or ours."
+    )
+    box_frame: str | None = option(
+        None, "What the model's coordinates count. Known families need none.", BoxFrame
+    )
+    min_pixels: int | None = option(None, "Smaller images are scaled up to this area (Qwen families).")
+    max_pixels: int | None = option(None, "Larger images are scaled down to this area; by default 200,704.")
+    max_prompt_length: int = option(4096, "A row with a longer prompt, image tokens included, is a bad row.")
+    max_completion_length: int = option(512, "Sampling stops after this many tokens.")
+    skip_bad_rows: bool = option(False, "Skip and count bad rows instead of stopping at the first.")
+    eval_share: float = option(0.05, "With no evaluation data, hold out this share of the rows, up to 256.")
+    freeze_vision: bool = option(False, "Do not train the vision tower.")
+
+    bf16: bool | None = option(None, "Compute in bf16 over fp32 weights. By default, on a GPU that has it.")
+    per_device_train_batch_size: int = option(1, "Prompts per micro-batch, each with its whole group.")
+    per_device_eval_batch_size: int = option(16, "Prompts per batch of evaluation.")
+    num_train_epochs: float = option(1.0, "Passes over the training rows.")
+    eval_strategy: str = option("steps", "When to evaluate: steps, epoch or no.")
+    eval_steps: float = option(50, "Steps between evaluations.")
+    logging_steps: float = option(1, "Steps between lines of metrics.jsonl.")
+    logging_nan_inf_filter: bool = option(False, "Hide losses that are not finite from the log.")
+
+    def __post_init__(self) -> None:
+        for setting in fields(TrainingArguments):
+            value = getattr(self, setting.name)
+            if (
+                setting.name in _UNSUPPORTED
+                and value != setting.default
+                and (value or setting.default is True)
+            ):
+                raise PoliaError(f"{setting.name} is not supported by polia's trainers")
+        if self.train_sampling_strategy not in ("random", "sequential"):
+            raise PoliaError("train_sampling_strategy must be random or sequential")
+        self.require_above(0, "max_prompt_length", "max_completion_length", "min_pixels", "max_pixels")
+        self.require_above(0, "per_device_train_batch_size", "per_device_eval_batch_size")
+        self.require_above(0, "gradient_accumulation_steps", "num_train_epochs")
+        if not 0 <= self.eval_share <= 0.5:
+            raise PoliaError(f"eval_share must be from 0 to 0.5, not {self.eval_share}")
+
+        # The kernels run on CPU and CUDA tensors only.
+        self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()
+        if self.use_cpu and self.fp16:
+            raise PoliaError("fp16 needs a GPU")
+        if self.bf16 is None:
+            self.bf16 = (
+                not self.use_cpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
+            )
+        super().__post_init__()
+        if self.world_size > 1:
+            raise PoliaError("training on several processes is not supported; start one, without torchrun")
+        # With several GPUs in sight, Trainer would otherwise wrap the model in DataParallel.
+        self._n_gpu: int = min(self.n_gpu, 1)
+
+    def require_above(self, bound: float, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not value > bound:
+                raise PoliaError(f"{name} must be above {bound}, not {value}")
+
+    @property
+    def prompt_settings(self) -> PromptSettings:
+        return PromptSettings(
+            **{setting.name: getattr(self, setting.name) for setting in fields(PromptSettings)}
+        )
+
+
+@dataclass
+class RolloutConfig(TrainingConfig):
+    """For methods that learn from their own samples."""
+
+    group_size: int = option(8, "Rollouts per prompt.")
+    temperature: float = option(1.0, "For sampling and for the loss alike.")
+    updates_per_batch: int = option(1, "Sample the prompts of this many optimiser steps at once.")
+    mask_truncated: bool = option(
+        False, "Leave completions that hit the length limit out of rewards and loss."
+    )
+    aggregation: str = option("sequence_mean", "How token losses are averaged.", Aggregation)
+    clip_low: float = option(0.2, "The probability ratio is clipped below at 1 - clip_low.")
+    clip_high: float = option(0.2, "The probability ratio is clipped above at 1 + clip_high.")
+
+    learning_rate: float = option(2e-6, "The initial learning rate.")
+    gradient_accumulation_steps: int = option(2, "Micro-batches per optimiser step.")
+
+    def __post_init__(self) -> None:
+        self.require_above(1, "group_size")
+        self.require_above(0, "temperature", "updates_per_batch")
+        super().__post_init__()
