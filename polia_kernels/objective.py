@@ -60,8 +60,8 @@ def token_weights(mask: Tensor, aggregation: Aggregation, denominator: Tensor | 
         if denominator.numel() != 1:
             raise ValueError(f"denominator must be one number, not of shape {list(denominator.shape)}")
         denominator = denominator.detach().reshape(()).to(mask.device, torch.float32)
-    elif not denominator >= 0:
-        raise ValueError(f"denominator must be 0 or more, not {denominator}")
+    elif not denominator > 0:
+        raise ValueError(f"denominator must be above 0, not {denominator}")
     weights = mask.float() / denominator
     if aggregation == "sequence_mean":
         weights = weights / mask.sum(dim=1, keepdim=True)

@@ -25,6 +25,7 @@ _BOX_FIELDS = ("boxes", "bboxs")
 # Images and boxes are optional, so a misnamed column would otherwise train on less than the file holds.
 _LIKE_IMAGE = re.compile(r"(image|img|photo|picture)s?_?(path|file|name|filename|url)?s?|file_?name", re.I)
 _LIKE_BOXES = re.compile(r"(gt_?|true_?)?(b|bounding_?)?box(e?s)?(_2d)?", re.I)
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,10 @@ def parse_row(record: object, image_root: Path) -> Row:
     boxes = _parse_boxes(_take(fields, record, _BOX_FIELDS, _LIKE_BOXES))
     if boxes and not images:
         raise PoliaError("the row has boxes but no image")
-    return Row(question, images, _parse_answer(fields.pop("answer", None)), boxes, fields)
+    answer = _parse_answer(fields.pop("answer", None))
+    if _LONE_SURROGATE.search(question + (answer or "")):
+        raise PoliaError("the question or answer is not valid Unicode: it holds half of a surrogate pair")
+    return Row(question, images, answer, boxes, fields)
 
 
 def check_against_image(row: Row, size: Size) -> None:

@@ -14,13 +14,14 @@ from transformers import (
 
 from .scenes import COLOURS, SIDE, STEP
 
-CHAT_TEMPLATE = (
-    "{% for message in messages %}{% for part in message['content'] %}"
-    "{% if part['type'] == 'image' %}<|image_pad|>{% else %}{{ part['text'] }}{% endif %}"
-    "{% endfor %}{% endfor %}{% if add_generation_prompt %}<|im_start|>{% endif %}"
+# The question goes before the image. A model this small learns far sooner when image tokens can see it.
+_CHAT_TEMPLATE = (
+    "{% set parts = messages[0]['content'] %}"
+    "{{ parts | selectattr('text') | map(attribute='text') | join }}"
+    "{% for part in parts if part['type'] == 'image' %}<|image_pad|>{% endfor %}<|im_start|>"
 )
 _CONTROL_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-_PATCH = 20
+_PATCH = 10
 
 
 def make_tokenizer(words: list[str]) -> PreTrainedTokenizerFast:
@@ -63,12 +64,10 @@ def make_model() -> tuple[Qwen3VLForConditionalGeneration, Any]:
     )
     area = {"shortest_edge": SIDE * SIDE, "longest_edge": SIDE * SIDE}
     processor = Qwen3VLProcessor(
-        Qwen2VLImageProcessor(
-            size=area, patch_size=_PATCH, temporal_patch_size=1, image_mean=[0.5] * 3, image_std=[0.5] * 3
-        ),
+        Qwen2VLImageProcessor(size=area, patch_size=_PATCH, temporal_patch_size=1, do_normalize=False),
         tokenizer,
         Qwen3VLVideoProcessor(),
-        chat_template=CHAT_TEMPLATE,
+        chat_template=_CHAT_TEMPLATE,
     )
     width = 96
     config = Qwen3VLConfig(
@@ -77,16 +76,17 @@ def make_model() -> tuple[Qwen3VLForConditionalGeneration, Any]:
             "hidden_size": width,
             "intermediate_size": 2 * width,
             "num_hidden_layers": 3,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 4,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 8,
             "head_dim": 24,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 4, 4]},
+            "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 4, 4]},
             "eos_token_id": tokenizer.eos_token_id,
             "pad_token_id": tokenizer.pad_token_id,
-            "initializer_range": 0.05,
+            "initializer_range": 0.1,
         },
         vision_config={
             "depth": 1,
+            "initializer_range": 0.05,
             "hidden_size": 48,
             "intermediate_size": 96,
             "num_heads": 2,

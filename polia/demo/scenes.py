@@ -5,11 +5,11 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-SIDE = 80  # pixels
-STEP = 4  # every edge lies on a multiple of this
-COLOURS = {"red": (230, 40, 40), "green": (40, 200, 60), "blue": (60, 90, 250)}
-_CELL = 40
-_SIZES = (24, 28, 32)
+SIDE = 40  # pixels
+STEP = 2  # every edge lies on a multiple of this
+COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
+_CELL = 20
+_SIZES = (12, 16)
 
 Box = list[int]
 
@@ -70,14 +70,13 @@ def _relation(rng: random.Random) -> dict[str, Any]:
 
 def _draw(colours: list[str], cells: list[int], rng: random.Random) -> tuple[Image.Image, list[Box]]:
     """One shape of each colour, somewhere in its quarter of the image."""
-    image = Image.new("RGB", (SIDE, SIDE), (128, 128, 128))
+    image = Image.new("RGB", (SIDE, SIDE))
     canvas = ImageDraw.Draw(image)
     boxes = []
     for colour, cell in zip(colours, cells, strict=True):
         width, height = rng.choices(_SIZES, k=2)
-        x = cell % 2 * _CELL + rng.randrange(STEP, _CELL - width, STEP)
-        y = cell // 2 * _CELL + rng.randrange(STEP, _CELL - height, STEP)
-        draw = rng.choice((canvas.rectangle, canvas.ellipse))
-        draw((x, y, x + width - 1, y + height - 1), fill=COLOURS[colour])
+        x = cell % 2 * _CELL + rng.randrange(STEP, _CELL - width, 2 * STEP)
+        y = cell // 2 * _CELL + rng.randrange(STEP, _CELL - height, 2 * STEP)
+        canvas.rectangle((x, y, x + width - 1, y + height - 1), fill=COLOURS[colour])
         boxes.append([x, y, x + width, y + height])
     return image, boxes

@@ -25,8 +25,9 @@ class WarmupConfig(TrainingConfig):
     per_device_train_batch_size: int = option(4, "Rows per micro-batch.")
 
 
-def demonstration(prompt: Prompt, *, decimals: int = 0) -> str:
+def demonstration(prompt: Prompt) -> str:
     """A completion that earns the whole reward: the row's boxes, in the model's frame, and its answer."""
+    decimals = 3 if prompt.frame_size == (1, 1) else 0
     boxes = (
         ", ".join(f"{max(value, 0):.{decimals}f}" for value in prompt.to_frame(box))
         for box in prompt.row.boxes
@@ -56,7 +57,7 @@ class WarmupTrainer(BaseTrainer):
 
     def _tree(self, prompt: Prompt) -> Segment:
         vocabulary = self.encoder.vocabulary
-        text = demonstration(prompt, decimals=3 if self.encoder.settings.box_frame == "fractions" else 0)
+        text = demonstration(prompt)
         end_token = self.processing_class.tokenizer.eos_token_id
         return prompt.segment.followed_by([[*vocabulary.encode(vocabulary.as_text(text)), end_token]])
 

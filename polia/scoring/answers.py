@@ -13,7 +13,8 @@ _SYNONYMS: dict[str, str | Decimal] = {
     "false": "no",
     **{word: Decimal(value) for value, word in enumerate(_NUMBER_WORDS.split())},
 }
-_ARTICLES = ("a", "an", "the")
+# "a" goes only where it opens a phrase: in "A", "A, B" and "a or b" it is an option letter.
+_LEADING_ARTICLE = re.compile(r"^an? +(?!(?:or|and)\b)(?=\w\w)")
 # A number with its sign and decimals, a word, or a sign that changes what a number means.
 _TOKEN = re.compile(
     r"(?P<number>(?:(?<!\w)-)?(?:[0-9]{1,3}(?:,[0-9]{3})++(?![0-9])|[0-9]++|(?<!\w)(?=\.[0-9]))(?:\.[0-9]++)?)"
@@ -37,8 +38,6 @@ def _normalize(text: str) -> list[str | Decimal]:
     text = unicodedata.normalize("NFKC", text).casefold().replace("\N{MINUS SIGN}", "-").strip()
     tokens = [
         Decimal(match[0].replace(",", "")) if match["number"] else _SYNONYMS.get(match[0], match[0])
-        for match in _TOKEN.finditer(text)
+        for match in _TOKEN.finditer(_LEADING_ARTICLE.sub("", text))
     ]
-    # An article needs a word after it: on its own, "a" is an option letter.
-    kept = [token for token in tokens[:-1] if token not in _ARTICLES] + tokens[-1:]
-    return kept or [text]
+    return [token for token in tokens if token != "the"] or [text]

@@ -36,7 +36,7 @@ def find_boxes(text: str) -> list[FoundBox]:
 def union_iou(predicted: Sequence[Box], true: Sequence[Box]) -> float:
     """The IoU between the area that the predicted boxes cover and the area that the true ones cover."""
     sets = [[box for box in boxes if is_proper(box)] for boxes in (predicted, true)]
-    if not all(sets):
+    if not all(sets) or not all(math.isfinite(edge) for box in sets[0] for edge in box):
         return 0.0
     # The boxes' edges cut the plane into cells, each wholly inside or outside any box.
     edges = [sorted({box[i] for boxes in sets for box in boxes for i in (axis, axis + 2)}) for axis in (0, 1)]

@@ -1,0 +1,52 @@
+"""`polia train` and `polia warmup`."""
+
+import logging
+import runpy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+
+from ..errors import PoliaError
+from ..training.arguments import Inputs, parse_settings
+from .config import PoliaConfig
+from .rewards import BUILT_IN_REWARDS, Reward
+from .trainer import PoliaTrainer
+from .warmup import WarmupConfig, WarmupTrainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class TrainInputs(Inputs):
+    rewards: list[str] = field(
+        default_factory=lambda: list(BUILT_IN_REWARDS),
+        metadata={"help": "Built-in names, or your own as file.py:function or module:function."},
+    )
+
+
+def train(arguments: Sequence[str]) -> None:
+    inputs, config = parse_settings("train", arguments, TrainInputs, PoliaConfig)
+    rewards = [_find_reward(name) for name in inputs.rewards]
+    PoliaTrainer(inputs.model, config, *inputs.rows(), rewards=rewards).train()
+    logger.info("The model and metrics.jsonl are in %s.", config.output_dir)
+
+
+def warmup(arguments: Sequence[str]) -> None:
+    inputs, config = parse_settings("warmup", arguments, Inputs, WarmupConfig)
+    WarmupTrainer(inputs.model, config, *inputs.rows()).train()
+    logger.info("Warmed up. Continue with: polia train --model %s", config.output_dir)
+
+
+def _find_reward(name: str) -> Reward:
+    if name in BUILT_IN_REWARDS:
+        return BUILT_IN_REWARDS[name]
+    home, _, function = name.rpartition(":")
+    if not home:
+        raise PoliaError(f"reward {name} is not one of {', '.join(BUILT_IN_REWARDS)}, nor file.py:function")
+    try:
+        names = runpy.run_path(home) if home.endswith(".py") else vars(import_module(home))
+    except (ImportError, OSError) as error:
+        raise PoliaError(f"reward {name} cannot be loaded: {error}") from error
+    if not callable(names.get(function)):
+        raise PoliaError(f"{home} has no function {function}")
+    return names[function]

@@ -1,0 +1,124 @@
+"""Reads a command's settings from flags and from a YAML recipe."""
+
+import argparse
+import difflib
+import inspect
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import reduce
+from operator import add
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from transformers import HfArgumentParser, TrainingArguments
+
+from ..data.sources import Rows, load_rows, read_text
+from ..errors import PoliaError
+from .config import option
+
+
+@dataclass
+class Inputs:
+    model: str = field(metadata={"help": "A hub id or a folder."})
+    data: list[str] = field(metadata={"help": "Training rows: .jsonl, .json or .parquet files, or hub ids."})
+    image_root: list[str] | None = option(None, "Where image paths start: one folder, or one per data file.")
+    eval_data: list[str] | None = option(None, "Held-out rows. By default a share of the training rows.")
+    eval_image_root: list[str] | None = option(
+        None, "Like image_root, for eval_data. By default its files' folders."
+    )
+
+    def rows(self) -> tuple[Rows, Rows | None]:
+        if self.eval_image_root and not self.eval_data:
+            raise PoliaError("eval_image_root needs eval_data")
+        train_rows = _load_all(self.data, self.image_root, "image_root")
+        return train_rows, _load_all(
+            self.eval_data, self.eval_image_root, "eval_image_root"
+        ) if self.eval_data else None
+
+
+def _load_all(sources: list[str], roots: list[str] | None, name: str) -> Rows:
+    if roots and len(roots) not in (1, len(sources)):
+        raise PoliaError(f"{name} needs one folder, or one for each of the {len(sources)} data files")
+    return reduce(
+        add,
+        (
+            load_rows(source, image_root=roots[i % len(roots)] if roots else None)
+            for i, source in enumerate(sources)
+        ),
+    )
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise PoliaError(message)
+
+
+def parse_settings(command: str, arguments: Sequence[str], inputs: type, config: type) -> tuple[Any, Any]:
+    """A flag overrides the recipe. Both go through one parser, so `2e-6` means the same in each."""
+    parser = _Parser(
+        [inputs, config],
+        prog=f"polia {command}",
+        usage="%(prog)s [--recipe FILE] --model MODEL --data FILE --output_dir FOLDER [options]",
+        epilog="The options of transformers.TrainingArguments, such as --max_steps and --seed, are flags too.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--recipe", default=argparse.SUPPRESS, help="A YAML file of these options, by name.")
+    own = {
+        name
+        for cls in config.__mro__
+        if cls is not TrainingArguments
+        for name in inspect.get_annotations(cls)
+    }
+    inherited = {setting.name for setting in fields(TrainingArguments)} - own
+    for action in parser._actions:
+        if action.dest == "output_dir":
+            action.required, action.help = True, "Receives the model, its checkpoints and metrics.jsonl."
+        elif action.dest in inherited:
+            action.help = argparse.SUPPRESS
+
+    finder = _Parser([], add_help=False, allow_abbrev=False)
+    finder.add_argument("--recipe", type=Path)
+    found, flags = finder.parse_known_args(arguments)
+    names = [setting.name for cls in (inputs, config) for setting in fields(cls) if setting.init]
+    recipe = _recipe_flags(found.recipe, names) if found.recipe else []
+    try:
+        *settings, unknown = parser.parse_args_into_dataclasses(
+            [*recipe, *flags], return_remaining_strings=True, look_for_args_file=False
+        )
+    except ValueError as error:  # TrainingArguments reports bad values this way
+        raise PoliaError(str(error)) from None
+    if unknown:
+        raise PoliaError(f"unknown option {unknown[0]}{_suggestion(unknown[0].lstrip('-'), names)}")
+    return settings[0], settings[1]
+
+
+def _recipe_flags(path: Path, names: list[str]) -> list[str]:
+    try:
+        recipe = yaml.compose(read_text(path), yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        raise PoliaError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(recipe, yaml.MappingNode):
+        raise PoliaError(f"{path} must hold `name: value` lines")
+    flags: list[str] = []
+    seen = set()
+    for key, node in recipe.value:
+        name, where = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
+        if name not in names:
+            raise PoliaError(f"{where}: unknown key {name}{_suggestion(name, names)}")
+        if name in seen:
+            raise PoliaError(f"{where}: {name} is set twice")
+        seen.add(name)
+        # Values stay as they were typed, for the flag's own type to read: YAML would turn `no` into False.
+        if isinstance(node, yaml.SequenceNode):
+            flags += [f"--{name}", *(str(item.value) for item in node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            flags.append(f"--{name}={json.dumps(yaml.safe_load(yaml.serialize(node)))}")
+        elif not node.tag.endswith(":null"):
+            flags.append(f"--{name}={node.value}")
+    return flags
+
+
+def _suggestion(name: str, names: list[str]) -> str:
+    return "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, n=1))

@@ -1,0 +1,27 @@
+# The POLIA paper's 3B run: polia train --recipe recipes/polia-3b.yaml
+# It expects the hub data set yfan1997/GRIT_data, with its images, in GRIT_data/. docs/training.md says what
+# differs from the paper.
+model: Qwen/Qwen2.5-VL-3B-Instruct
+output_dir: runs/polia-3b
+data: [GRIT_data/tallyqa_train_10.jsonl, GRIT_data/vsr_cot_train_10.jsonl]
+image_root: [GRIT_data/tallyqa, GRIT_data/vsr]
+eval_data: [GRIT_data/tallyqa_val.jsonl, GRIT_data/vsr_val.jsonl]
+eval_image_root: [GRIT_data/tallyqa, GRIT_data/vsr]
+
+# The paper's 8 rollouts x 4 accumulation steps on each device are two whole groups.
+group_size: 16
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 2
+
+learning_rate: 2e-6
+max_completion_length: 1500
+min_pixels: 3136
+max_pixels: 200704
+reward_weights: [1.5, 1.0]
+omega: 1.0
+kl_coef: 0.05
+gradient_checkpointing: true
+
+# The paper gives no length or schedule; these are GRIT's, whose data it uses.
+num_train_epochs: 200
+lr_scheduler_type: cosine

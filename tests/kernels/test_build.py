@@ -1,0 +1,59 @@
+"""The GPU code compiles, and the package builds, on a machine with no GPU."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from polia_kernels import _native
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd=ROOT, **environment):
+    variables = {
+        name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"
+    } | environment
+    result = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr * (command[0] == "nvcc")
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_triton_kernels_compile_without_spills_or_recompiles(architecture):
+    report = json.loads(run(sys.executable, "-m", "tests.kernels.compile_for_gpu", str(architecture)))
+    assert {build["kernel"] for build in report["builds"]} == {"score_kernel", "gradient_kernel"}
+    for build in report["builds"]:
+        assert build["STACK"] == build["LOCAL"] == 0, build
+        assert build["wide_loads"] or not build["aligned"], build
+    assert report["recompiles"] == 0
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_cuda_code_compiles_without_warnings(tmp_path):
+    flags = "-std=c++17", "-arch=sm_90", "-Werror=all-warnings", "--resource-usage"
+    report = run("nvcc", *flags, "-c", "csrc/gpu.cu", "-o", str(tmp_path / "gpu.o"))
+    for step in ("MatchBox", "KeepStrongestClaims", "ScorePrompt", "NormalizeGroup", "DeviceMergeSort"):
+        assert step in report
+    assert _native.built_with_cuda
+
+
+@pytest.mark.download
+def test_a_wheel_builds_with_no_torch_and_no_cuda(tmp_path):
+    """pip's isolated build environment holds no torch."""
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "*.so", "build", "out", "runs", "*.egg-info")
+    )
+    install = "pip", "install", "--no-deps", "--target", str(tmp_path / "site"), str(source)
+    run(sys.executable, "-m", *install, CMAKE_ARGS="-DPOLIA_CUDA=OFF")
+    program = (
+        "import sys, torch, polia_kernels as k;"
+        "print(k._native.built_with_cuda, 'transformers' in sys.modules,"
+        " k.group_normalize(torch.tensor([1., 3.]), torch.tensor([0, 0]), correction=0, eps=0).tolist())"
+    )
+    assert run(sys.executable, "-c", program, cwd=tmp_path / "site").strip() == "False False [-1.0, 1.0]"

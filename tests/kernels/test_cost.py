@@ -1,0 +1,83 @@
+"""How much work and memory the losses take, counted rather than timed."""
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from polia_kernels import PolicyObjective, linear_logprobs, linear_policy_loss
+from tests.kernels.cases import make_case
+
+
+def count_passes(work, case):
+    """Multiply-adds in matrix products, in units of live tokens x hidden x vocabulary."""
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recording:
+        work()
+    products = [event for event in recording.events() if event.name in ("aten::mm", "aten::addmm")]
+    operands = [event.input_shapes[event.name == "aten::addmm" :][:2] for event in products]
+    return sum(m * k * n for (m, k), (_, n) in operands) / (int(case["mask"].sum()) * case["weight"].numel())
+
+
+@pytest.mark.parametrize(("trained", "passes"), [(("hidden", "weight"), 3), (("hidden",), 2), ((), 1)])
+def test_policy_loss_passes(trained, passes):
+    case = make_case("cpu", workspace_bytes=5000)
+    for name in trained:
+        case[name].requires_grad_()
+
+    def work():
+        loss = linear_policy_loss(**case).loss
+        if trained:
+            loss.backward()
+
+    assert count_passes(work, case) == passes
+    assert count_passes(torch.no_grad()(lambda: linear_policy_loss(**case)), case) == 1
+
+
+def test_tied_rollouts_take_one_pass_when_there_is_no_kl_term():
+    case = make_case(
+        "cpu", lengths=(6, 6), advantages=torch.tensor([1.0, 0]), spans=None, objective=PolicyObjective()
+    )
+    case["hidden"].requires_grad_(), case["weight"].requires_grad_()
+    assert count_passes(lambda: linear_policy_loss(**case).loss.backward(), case) == (3 + 1) / 2
+
+
+def peak_bytes(work, device):
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        work()
+    changes = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return int(
+        torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())])
+        .cumsum(0)
+        .max()
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("function", ["linear_policy_loss", "linear_logprobs"])
+def test_workspace_does_not_grow_from_4k_to_40k_tokens(function, dtype, device):
+    size, vocab, budget = 256, 1024, 4 << 20
+
+    def workspace(tokens):
+        hidden = torch.randn(tokens // 100, 100, size, dtype=dtype, device=device, requires_grad=True)
+        weight = torch.randn(vocab, size, dtype=dtype, device=device).div(16).requires_grad_()
+        token_ids = torch.randint(vocab, hidden.shape[:2], device=device)
+        inputs = hidden, weight, token_ids, torch.ones_like(token_ids, dtype=torch.bool)
+        advantages = torch.randn(len(hidden), device=device)
+
+        def work():
+            if function == "linear_logprobs":
+                linear_logprobs(*inputs, workspace_bytes=budget).sum().backward()
+            else:
+                linear_policy_loss(*inputs, advantages, workspace_bytes=budget).loss.backward()
+
+        return peak_bytes(work, device) - hidden.grad.nbytes - weight.grad.nbytes
+
+    workspace(4000)  # libraries allocate on first use
+    small, large = workspace(4000), workspace(40_000)
+    assert small < 3 * budget
+    # Log-probs and a few other scalars per token are all that may grow. One row of logits is 4,096 bytes.
+    assert (large - small) / 36_000 < 64

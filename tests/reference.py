@@ -1,0 +1,116 @@
+"""The maths in plain Python and float64 autograd. It shares no code with the package."""
+
+import math
+import statistics
+
+import torch
+
+
+def relative_error(actual, expected):
+    expected = expected.detach().double().cpu()
+    return float((actual.detach().double().cpu() - expected).norm() / expected.norm())
+
+
+def log_softmax(logits, temperature=1.0, excluded_ids=None):
+    logits = logits / temperature
+    if excluded_ids is not None:
+        logits = logits.index_fill(-1, torch.as_tensor(excluded_ids, device=logits.device), -math.inf)
+    return logits.log_softmax(-1)
+
+
+def policy_loss(
+    logits,
+    token_ids,
+    mask,
+    advantages,
+    *,
+    objective,
+    spans=None,
+    old_logprobs=None,
+    ref_logprobs=None,
+    denominator=None,
+    temperature=1.0,
+    excluded_ids=None,
+):
+    """Returns the loss, the log-probs and the metrics."""
+    distribution = log_softmax(logits, temperature, excluded_ids)
+    logprobs = distribution.gather(-1, token_ids[..., None])[..., 0]
+    advantages = advantages.to(logits.dtype).reshape(len(mask), -1).expand(mask.shape).clone()
+    for row, start, stop, value in zip(*(part.tolist() for part in spans or ()), strict=True):
+        advantages[row, start:stop] += value
+    ratio = (logprobs - (logprobs.detach() if old_logprobs is None else old_logprobs)).exp()
+    plain = ratio * advantages
+    clipped = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high) * advantages
+    if objective.kl_target == "old":
+        kl = ratio - ratio.log() - 1
+    elif ref_logprobs is not None:
+        kl = (ref_logprobs - logprobs).exp() - (ref_logprobs - logprobs) - 1
+    else:
+        kl = torch.zeros_like(ratio)
+    losses = -torch.minimum(plain, clipped) + objective.kl_coef * kl
+
+    rollouts = [row[keep] for row, keep in zip(losses, mask, strict=True) if keep.any()]
+    total = sum(row.mean() if objective.aggregation == "sequence_mean" else row.sum() for row in rollouts)
+    if denominator is None:
+        denominator = mask.sum() if objective.aggregation == "token_mean" else len(rollouts)
+    entropy = torch.special.entr(distribution.detach().exp()).sum(-1)
+    metrics = {"entropy": entropy, "kl": kl.detach(), "clip_share": (clipped < plain).double()}
+    return total / denominator, logprobs * mask, {name: value[mask].mean() for name, value in metrics.items()}
+
+
+def z_scores(values, correction=1, eps=1e-4):
+    known = [value for value in values if not math.isnan(value)]
+    if len(set(known)) < 2:
+        return [0.0] * len(values)
+    spread = (statistics.stdev if correction else statistics.pstdev)(known) + eps
+    return [0.0 if math.isnan(value) else (value - statistics.fmean(known)) / spread for value in values]
+
+
+def group_normalize(values, group_ids, correction=1, eps=1e-4):
+    result = [None] * len(values)
+    for group in set(group_ids):
+        members = [i for i, own in enumerate(group_ids) if own == group]
+        for i, z in zip(members, z_scores([values[i] for i in members], correction, eps), strict=True):
+            result[i] = z
+    return result
+
+
+def iou(a, b):
+    def area(box):
+        return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
+
+    shared = area([max(a[0], b[0]), max(a[1], b[1]), min(a[2], b[2]), min(a[3], b[3])])
+    return shared / (area(a) + area(b) - shared) if shared else 0.0
+
+
+def object_advantages(boxes, box_rollout, true_boxes, true_group, image_sizes, rewards, group_ids):
+    """Returns each box's object, confidence and advantage, and the number of object groups per prompt."""
+    kept = [{} for _ in rewards]  # for each rollout: object -> (box, confidence)
+    for index, (box, rollout) in enumerate(zip(boxes, box_rollout, strict=True)):
+        prompt = group_ids[rollout]
+        overlaps = {k: iou(box, true) for k, true in enumerate(true_boxes) if true_group[k] == prompt}
+        best = max(overlaps, key=overlaps.get, default=None)
+        if best is None or overlaps[best] <= 0.5:
+            continue
+        true, (width, height) = true_boxes[best], image_sizes[prompt]
+        distance = sum(abs((box[i] + box[i + 2]) / 2 - (true[i] + true[i + 2]) / 2) for i in (0, 1))
+        confidence = 0.7 * overlaps[best] + 0.3 * (1 - distance / math.sqrt(width**2 + height**2))
+        confidence = min(max(confidence, 0), 1)
+        if best not in kept[rollout] or confidence > kept[rollout][best][1]:
+            kept[rollout][best] = index, confidence
+
+    objects, confidences, advantages = [-1] * len(boxes), [0.0] * len(boxes), [0.0] * len(boxes)
+    counts = []
+    for prompt in range(len(image_sizes)):
+        rollouts = [i for i, own in enumerate(group_ids) if own == prompt]
+        floor = min([0.0] + [rewards[i] for i in rollouts if not math.isnan(rewards[i])])
+        evidence_sets = {frozenset(kept[i]) for i in rollouts}
+        counts.append(len(evidence_sets))
+        for evidence in evidence_sets:
+            members = [i for i in rollouts if frozenset(kept[i]) == evidence]
+            for k in evidence:
+                scores = z_scores([(rewards[i] - floor) * kept[i][k][1] for i in members])
+                for i, z in zip(members, scores, strict=True):
+                    index, confidence = kept[i][k]
+                    objects[index], confidences[index], advantages[index] = k, confidence, z
+    return objects, confidences, advantages, counts

@@ -1,0 +1,124 @@
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from polia import PoliaConfig
+from polia.cli import main
+from polia.method.commands import TrainInputs
+from polia.training.arguments import parse_settings
+from tests import tiny
+
+ROOT = Path(__file__).parents[1]
+PHOTOS = str(ROOT / "examples" / "photos.jsonl")
+
+
+def parse(*arguments):
+    return parse_settings("train", [str(argument) for argument in arguments], TrainInputs, PoliaConfig)
+
+
+def logged(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("size", "group_size"), [("3b", 16), ("7b", 9)])
+def test_the_papers_recipes(size, group_size):
+    inputs, config = parse("--recipe", ROOT / "recipes" / f"polia-{size}.yaml")
+    assert inputs.model == f"Qwen/Qwen2.5-VL-{size.upper()}-Instruct"
+    assert (config.group_size, config.learning_rate, config.max_completion_length) == (group_size, 2e-6, 1500)
+    assert (config.min_pixels, config.max_pixels, config.reward_weights) == (3136, 200_704, [1.5, 1.0])
+
+
+def test_a_recipe_as_people_type_it_and_flags_that_override_it(tmp_path):
+    lines = [
+        "model: m",
+        "data: my rows.jsonl",
+        "output-dir: o",
+        "learning_rate: 2e-6  # low",
+        "eval_strategy: no",
+    ]
+    lines += ["omega: -1", "mask_truncated: yes", "max_pixels:", "group_size: 4", "instruction: '--be brief'"]
+    lines += ["max_prompt_length: 25_000", "lr_scheduler_kwargs: {num_cycles: 2}"]
+    (tmp_path / "r.yaml").write_text("\ufeff" + "\r\n".join(lines), encoding="utf-8")
+    inputs, config = parse("--group_size", 6, "--recipe", tmp_path / "r.yaml")
+    assert (inputs.data, config.learning_rate, config.eval_strategy) == (["my rows.jsonl"], 2e-6, "no")
+    assert (config.omega, config.mask_truncated, config.group_size, config.instruction) == (
+        -1,
+        True,
+        6,
+        "--be brief",
+    )
+    assert (config.max_prompt_length, config.lr_scheduler_kwargs) == (25_000, {"num_cycles": 2})
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "message"),
+    [
+        ("omgea: 1", [], "line 1: unknown key omgea; did you mean omega?"),
+        ("omega: 1\nomega: 2", [], "line 2: omega is set twice"),
+        ("omega: [1", [], "not valid YAML"),
+        ("omega: much", [], "--omega: invalid float value"),
+        ("omega: 1", ["--groupsize", "4"], "unknown option --groupsize; did you mean group_size?"),
+        ("omega: 1", ["--rewards", "judge"], "reward judge is not one of answer, format"),
+        ("omega: 1", ["--data", "gone.jsonl"], "gone.jsonl does not exist"),
+        ("omega: 1", [], "cannot be loaded"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_no_traceback(tmp_path, capsys, recipe, flags, message):
+    (tmp_path / "r.yaml").write_text(recipe)
+    required = ["--model", str(tmp_path), "--data", PHOTOS, "--output_dir", str(tmp_path / "out")]
+    assert main(["train", "--recipe", str(tmp_path / "r.yaml"), *required, *flags]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("command", ["train", "warmup", "demo"])
+def test_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert "--output_dir" in capsys.readouterr().out
+
+
+@pytest.fixture
+def saved_model(tmp_path):
+    for part in tiny.make_model("qwen2_5_vl"):
+        part.save_pretrained(tmp_path / "start")
+    return tmp_path / "start"
+
+
+def test_warmup_then_train_with_a_reward_from_a_file(tmp_path, saved_model):
+    (tmp_path / "mine.py").write_text(
+        "def short(completions, rows):\n    return [-len(c) for c in completions]\n"
+    )
+    shared = ["--data", PHOTOS, "--max_steps", "2", "--max_completion_length", "6"]
+    warm = ["--model", str(saved_model), "--output_dir", str(tmp_path / "warm"), "--max_pixels", "9000"]
+    assert main(["warmup", *warm, "--instruction", "Look.", *shared]) == 0
+    train = [
+        "--model",
+        str(tmp_path / "warm"),
+        "--output_dir",
+        str(tmp_path / "out"),
+        "--dataloader_num_workers",
+        "1",
+    ]
+    assert main(["train", *train, "--rewards", "answer", f"{tmp_path}/mine.py:short", *shared]) == 0
+
+    lines = logged(tmp_path / "out")
+    assert lines[0]["reward/short"] == lines[0]["reward"] < 0
+    assert any("eval_iou" in line for line in lines)
+    saved = json.loads((tmp_path / "out" / "config.json").read_text())["polia"]
+    assert (saved["instruction"], saved["max_pixels"], saved["box_frame"]) == ("Look.", 9000, "resized")
+
+
+def test_the_demo_runs_offline_as_a_program(tmp_path):
+    command = [sys.executable, "-m", "polia", *shlex.split("demo --warmup_steps 3 --polia_steps 2")]
+    environment = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT), "HOME": str(tmp_path)}
+    result = subprocess.run(
+        command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True
+    )
+    assert re.search(r"before POLIA +[\d.]+% +[\d.]+%\nafter POLIA +[\d.]+% +[\d.]+%", result.stdout)
+    assert len(list(tmp_path.glob("runs/demo-*/*/model.safetensors"))) == 2

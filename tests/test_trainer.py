@@ -1,0 +1,376 @@
+import copy
+import json
+import logging
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+
+from polia import (
+    PoliaConfig,
+    PoliaError,
+    PoliaTrainer,
+    WarmupConfig,
+    WarmupTrainer,
+    answer_reward,
+    format_reward,
+    load_rows,
+)
+from polia.method.warmup import demonstration
+from polia.scoring.boxes import find_boxes
+from tests import reference, tiny
+
+# Single tokens that the model is nudged towards, so that even a random one writes boxes that match.
+BOXES = [
+    "[0,0,500,500]",
+    "[40,0,500,450]",
+    "[0,60,430,500]",
+    "[500,500,999,999]",
+    "[550,500,999,940]",
+    "[0,900,9,999]",
+]
+TRUE_BOXES = [[0, 0, 32, 32], [32, 32, 64, 64]]
+ROWS = [
+    {"image": tiny.noise(64, 64), "question": "First?", "answer": "1", "boxes": TRUE_BOXES},
+    {"question": "No image?", "answer": "2"},
+    {
+        "images": [tiny.noise(64, 64), tiny.noise(40, 90)],
+        "question": "Two?",
+        "answer": "3",
+        "boxes": TRUE_BOXES,
+    },
+    {"image": tiny.noise(70, 50), "question": "No boxes?", "answer": "4"},
+]
+
+
+def length_reward(completions, rows):
+    return [len(text) % 5 for text in completions]
+
+
+def boxy_model(family="qwen3_vl"):
+    model, processor = tiny.make_model(family, words=BOXES)
+    favoured = [*processor.tokenizer.convert_tokens_to_ids(BOXES), processor.tokenizer.eos_token_id]
+    # One hidden dimension is held high, and the head reads it as a bias.
+    model.get_input_embeddings().weight.data[:, 0] = 6
+    model.lm_head.weight.data[:, 0] = 0
+    model.lm_head.weight.data[favoured, 0] = 1.3
+    return model, processor
+
+
+class Recorder(TrainerCallback):
+    """Keeps each step's weights and its gradient before clipping."""
+
+    def __init__(self):
+        self.weights, self.gradients = [], []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.weights.append(copy.deepcopy(model.state_dict()))
+        self.gradients.append(
+            torch.cat([(p * 0 if p.grad is None else p.grad).flatten() for p in model.parameters()])
+        )
+
+
+def make_trainer(folder, family="qwen3_vl", *, model=None, rows=ROWS, rewards=(length_reward,), **settings):
+    built, processor = boxy_model(family)
+    defaults = {
+        "output_dir": str(folder),
+        "group_size": 6,
+        "max_completion_length": 5,
+        "per_device_train_batch_size": 2,
+        "max_grad_norm": 0,
+        "learning_rate": 1e-3,
+        "lr_scheduler_type": "constant",
+        "box_frame": "thousandths",
+        "use_cpu": True,
+        "bf16": False,
+        "disable_tqdm": True,
+    }
+    config = PoliaConfig(**tiny.prompt_settings(family) | defaults | settings)
+    recorder = Recorder()
+    trainer = PoliaTrainer(
+        model or built, config, rows, rewards=rewards, processing_class=processor, callbacks=[recorder]
+    )
+    trainer.recorder, trainer.sampled = recorder, []
+    sample = trainer.sample
+
+    def recording_sample(*arguments, **options):
+        groups = sample(*arguments, **options)
+        trainer.sampled += groups
+        return groups
+
+    trainer.sample = recording_sample
+    return trainer
+
+
+def logged(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def expected_gradient(trainer, groups, *, current, old, initial):
+    """Algorithm 1, one rollout at a time, through the model's own forward and the plain-Python advantages."""
+    args, tokenizer = trainer.args, trainer.processing_class.tokenizer
+    models = [copy.deepcopy(trainer.model) for _ in range(3)]
+    for model, weights in zip(models, (current, old, initial), strict=True):
+        model.load_state_dict(weights)
+    losses, intrinsic_seen = [], 0
+    for group in groups:
+        row, (width, height) = group[0].prompt.row, group[0].prompt.image_size
+        sampled = [one.completion.token_ids for one in group]
+        masked = [args.mask_truncated and ids[-1] != tokenizer.eos_token_id for ids in sampled]
+        texts = [tokenizer.decode(ids).removesuffix(tokenizer.eos_token) for ids in sampled]
+        rewards = [math.nan if out else r for r, out in zip(length_reward(texts, None), masked, strict=True)]
+        words = [
+            (i, t, tokenizer.decode([token])) for i, ids in enumerate(sampled) for t, token in enumerate(ids)
+        ]
+        found = [(i, t, json.loads(word)) for i, t, word in words if word in BOXES]
+        boxes = [[edge * (width, height)[k % 2] / 1000 for k, edge in enumerate(box)] for _, _, box in found]
+        objects, _, intrinsic, _ = reference.object_advantages(
+            boxes,
+            [i for i, _, _ in found],
+            row.boxes,
+            [0] * len(row.boxes),
+            [(width, height)],
+            rewards,
+            [0] * len(group),
+        )
+        advantages = [
+            torch.full((len(ids),), args.extrinsic_weight * z)
+            for ids, z in zip(sampled, reference.z_scores(rewards), strict=True)
+        ]
+        for (i, t, _), match, value in zip(found, objects, intrinsic, strict=True):
+            advantages[i][t] += args.omega * value
+            advantages[i] -= args.unmatched_penalty * (match < 0 and bool(row.boxes))
+            intrinsic_seen += value != 0
+        for ids, advantage, out in zip(sampled, advantages, masked, strict=True):
+            if out:
+                continue
+            now, then, start = (
+                tiny.plain_logprobs(
+                    model, [group[0].prompt.segment], ids, args.temperature, trainer.excluded_ids
+                )
+                for model in models
+            )
+            ratio, advantage = (now - then.detach()).exp(), advantage.to(now.device)
+            surrogate = torch.minimum(
+                ratio * advantage, ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage
+            )
+            k = ratio.log() if args.kl_target == "old" else start.detach() - now
+            losses.append(-surrogate + args.kl_coef * (k.exp() - k - 1))
+    assert intrinsic_seen
+    total = sum(loss.mean() if args.aggregation == "sequence_mean" else loss.sum() for loss in losses)
+    counts = {
+        "token_mean": sum(map(len, losses)),
+        "constant": len(groups) * args.group_size * args.max_completion_length,
+    }
+    (total / counts.get(args.aggregation, len(losses))).backward()
+    return tiny.flat_gradient(models[0])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"family": "qwen2_5_vl", "gradient_checkpointing": True},
+        {"family": "idefics3", "aggregation": "sequence_sum", "temperature": 0.8},
+        {"family": "qwen2_vl", "aggregation": "constant"},
+        {"aggregation": "token_mean", "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4},
+        {"aggregation": "token_mean", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 1},
+        {"omega": 0.0, "kl_coef": 0.0},
+        {"extrinsic_weight": 0.0, "omega": -2.0},
+        {"unmatched_penalty": 0.5, "mask_truncated": True, "max_completion_length": 7, "group_size": 12},
+        {"updates_per_batch": 2, "clip_low": 0.05, "clip_high": 0.1},
+        {"updates_per_batch": 2, "kl_target": "old", "kl_coef": 2.0},
+    ],
+    ids=str,
+)
+def test_each_steps_gradient_is_algorithm_one(tmp_path, settings, device):
+    settings = {
+        "group_size": 10,
+        "use_cpu": device.type == "cpu",
+        "train_sampling_strategy": "sequential",
+    } | settings
+    trainer = make_trainer(tmp_path, rows=ROWS * 2, **settings)
+    trainer.train()
+    weights = trainer.recorder.weights
+    assert len(weights) == 2
+    for step, actual in enumerate(trainer.recorder.gradients):
+        old = weights[step - step % trainer.args.updates_per_batch]
+        groups = trainer.sampled[4 * step : 4 * step + 4]
+        expected = expected_gradient(trainer, groups, current=weights[step], old=old, initial=weights[0])
+        assert reference.relative_error(actual, expected) < 1e-5
+
+
+def test_the_log_and_the_saved_model(tmp_path, device):
+    settings = {"eval_share": 0.25, "eval_steps": 1, "max_steps": 2, "disable_tqdm": False}
+    trainer = make_trainer(tmp_path, use_cpu=device.type == "cpu", bf16=None, **settings)
+    trainer.train()
+    first, evaluation, *_ = logged(tmp_path)
+    phases = {f"seconds/{phase}" for phase in ("data", "rollout", "score", "reference", "update")}
+    assert {
+        "reward",
+        "reward/length",
+        "accuracy",
+        "iou",
+        "object_groups",
+        "kl",
+        "entropy",
+        *phases,
+    } <= first.keys()
+    assert first["kl"] < 1e-6
+    assert first["sampler_gap"] < (1e-5 if device.type == "cpu" else 0.05)
+    assert {"step", "eval_accuracy"} <= evaluation.keys()
+
+    loaded = AutoModelForImageTextToText.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), trainer.model.cpu().state_dict(), rtol=0, atol=0)
+    assert loaded.config.text_config._attn_implementation == "sdpa"
+    assert AutoProcessor.from_pretrained(tmp_path).image_processor.size["longest_edge"] == 96 * 96
+
+
+@pytest.mark.parametrize(
+    "compute", [{"bf16": True}, pytest.param({"fp16": True, "use_cpu": False}, marks=pytest.mark.gpu)]
+)
+def test_nearly_all_weights_of_a_bf16_checkpoint_move(tmp_path, compute):
+    model = boxy_model("qwen2_5_vl")[0].bfloat16()
+    before = copy.deepcopy(model.get_decoder().layers.state_dict())
+    trainer = make_trainer(tmp_path, "qwen2_5_vl", model=model, learning_rate=1e-6, max_steps=6, **compute)
+    trainer.train()
+    after = model.get_decoder().layers.state_dict()
+    assert torch.cat([(after[name].cpu() != before[name]).flatten() for name in before]).float().mean() > 0.95
+    assert {state["exp_avg"].dtype for state in trainer.optimizer.state.values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("settings", "checkpoint"),
+    [
+        ({"gradient_accumulation_steps": 1, "save_steps": 2}, 2),  # the end of an epoch
+        ({"gradient_accumulation_steps": 1, "save_steps": 1}, 1),
+        (
+            {
+                "per_device_train_batch_size": 1,
+                "gradient_accumulation_steps": 1,
+                "updates_per_batch": 2,
+                "save_steps": 1,
+            },
+            2,
+        ),
+    ],
+)
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, settings, checkpoint):
+    whole = make_trainer(tmp_path, max_steps=4, **settings)
+    whole.train()
+    rewards = [line["reward"] for line in logged(tmp_path) if "reward" in line]
+    assert (tmp_path / "checkpoint-3").exists() == (checkpoint == 1)
+
+    resumed = make_trainer(tmp_path, max_steps=4, **settings)
+    resumed.train(str(tmp_path / f"checkpoint-{checkpoint}"))
+    assert len(resumed.recorder.gradients) == 4 - checkpoint
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    assert [line["reward"] for line in logged(tmp_path) if "reward" in line] == rewards
+
+
+def test_a_folder_that_holds_a_run_is_left_alone(tmp_path):
+    make_trainer(tmp_path).train()
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(PoliaError, match="already holds a run"):
+        make_trainer(tmp_path).train()
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_run_with_no_signal_says_why(tmp_path, caplog):
+    def zero_reward(completions, rows):
+        return [0] * len(completions)
+
+    with caplog.at_level(logging.WARNING):
+        make_trainer(tmp_path, rewards=[zero_reward], max_steps=5, group_size=2).train()
+    assert "every reward is 0" in caplog.text
+    assert logged(tmp_path)[0]["no_signal_share"] == 1
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "llava"])
+def test_a_step_with_every_rollout_masked_has_no_gradient(tmp_path, family):
+    trainer = make_trainer(tmp_path, family, mask_truncated=True, max_completion_length=2)
+    trainer.stop_ids = frozenset()
+    trainer.train()
+    assert not trainer.recorder.gradients[0].any()
+    assert logged(tmp_path)[0]["truncated_share"] == 1
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+def test_a_frozen_vision_tower_stays_as_it_was(tmp_path, family):
+    trainer = make_trainer(tmp_path, family, freeze_vision=True)
+    trainer.train()
+    start = trainer.recorder.weights[0]
+    moved = {
+        name for name, value in trainer.model.state_dict().items() if not torch.equal(value, start[name])
+    }
+    assert "lm_head.weight" in moved
+    assert not [name for name in moved if "visual" in name or "vision" in name]
+
+
+def test_an_adapter_on_the_head_is_refused(tmp_path):
+    class Adapted(torch.nn.Linear):
+        pass
+
+    model = boxy_model()[0]
+    model.lm_head.__class__ = Adapted
+    with pytest.raises(PoliaError, match="would never train"):
+        make_trainer(tmp_path, model=model)
+
+
+def test_a_model_that_rescales_its_logits_is_refused(tmp_path):
+    model = boxy_model()[0]
+    model.register_forward_hook(lambda _, inputs, output: type(output)(logits=output.logits / 8))
+    with pytest.raises(PoliaError, match="scales or caps its logits"):
+        make_trainer(tmp_path, model=model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_prompt_length": 30}, r"row 3: the prompt has \d+ tokens"),
+        ({"kl_target": "old"}, "needs updates_per_batch above 1"),
+        ({"group_size": 1}, "group_size must be above 1"),
+        ({"temperature": 0}, "temperature must be above 0"),
+        ({"aggregation": "mean"}, "aggregation must be one of"),
+        ({"reward_weights": [1.0, 2.0]}, "one per reward"),
+        ({"label_smoothing_factor": 0.1}, "label_smoothing_factor is not supported"),
+        ({"torch_compile": True}, "torch_compile is not supported"),
+    ],
+)
+def test_bad_settings_are_refused_before_training(tmp_path, settings, message):
+    with pytest.raises(PoliaError, match=message):
+        make_trainer(tmp_path, **settings)
+
+
+def test_a_row_with_no_answer_is_refused_only_where_one_is_needed(tmp_path):
+    rows = [{"question": "Why?"}]
+    assert len(make_trainer(tmp_path, rows=rows).train_dataset) == 1
+    with pytest.raises(PoliaError, match="row 1: missing field 'answer'"):
+        make_trainer(tmp_path, rows=rows, rewards=[answer_reward])
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "llava"])
+def test_warmup_fits_demonstrations_by_cross_entropy(tmp_path, family):
+    model, processor = tiny.make_model(family)
+    start, recorder = copy.deepcopy(model), Recorder()
+    settings = {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "max_grad_norm": 0,
+        "use_cpu": True,
+    }
+    config = WarmupConfig(output_dir=str(tmp_path), **settings, **tiny.prompt_settings(family))
+    trainer = WarmupTrainer(model, config, ROWS, processing_class=processor, callbacks=[recorder])
+    trainer.train()
+
+    prompts = trainer.encoder.encode_all(list(load_rows(ROWS)))
+    texts = [demonstration(prompt) for prompt in prompts]
+    assert format_reward(texts, [prompt.row for prompt in prompts]) == [1, 0.75, 1, 0.75]
+    assert [list(prompts[0].to_pixels(found.box)) for found in find_boxes(texts[0])] == TRUE_BOXES
+    targets = [processor.tokenizer.encode(text + "<|im_end|>") for text in texts]
+    pairs = zip(prompts, targets, strict=True)
+    loss = -torch.cat([tiny.plain_logprobs(start, [prompt.segment], ids) for prompt, ids in pairs]).mean()
+    loss.backward()
+    assert logged(tmp_path)[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert reference.relative_error(recorder.gradients[0], tiny.flat_gradient(start)) < 1e-5
