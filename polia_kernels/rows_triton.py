@@ -96,9 +96,11 @@ def _span_bonus(
 @triton.jit
 def _row_of(
     logits: tl.tensor,
-    rollout_stride: tl.tensor,
+    rollout_rows: tl.tensor,
+    rollout_rest: tl.tensor,
     row_stride: tl.tensor,
     position: tl.tensor,
+    vocab: tl.tensor,
     length: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -108,14 +110,16 @@ def _row_of(
         row = logits + index * row_stride
     else:
         index = position
-        row = logits + (position // length) * rollout_stride + (position % length) * row_stride
+        rollout, step = position // length, position % length
+        row = logits + rollout * rollout_rows * vocab + rollout * rollout_rest + step * row_stride
     return row, index
 
 
-@triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["positions"])
+@triton.jit(do_not_specialize=["rollout_rows", "length"], do_not_specialize_on_alignment=["positions"])
 def score_kernel(
     logits: tl.tensor,
-    rollout_stride: tl.tensor,
+    rollout_rows: tl.tensor,
+    rollout_rest: tl.tensor,
     row_stride: tl.tensor,
     positions: tl.tensor,
     token_ids: tl.tensor,
@@ -139,7 +143,7 @@ def score_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     position = tl.load(positions + tl.program_id(0))
-    row, index = _row_of(logits, rollout_stride, row_stride, position, length, CHUNK)
+    row, index = _row_of(logits, rollout_rows, rollout_rest, row_stride, position, vocab, length, CHUNK)
     token = tl.load(token_ids + position).to(tl.int32)
     token_logit = tl.load(row + token).to(tl.float32)
     top, log_mass, entropy = _softmax_statistics(row, excluded, vocab, coldness, BLOCK)
@@ -182,10 +186,11 @@ def score_kernel(
         _write_gradient(row, target, excluded, vocab, coldness, token, token_logit, logprob, _GAIN, BLOCK)
 
 
-@triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["positions"])
+@triton.jit(do_not_specialize=["rollout_rows", "length"], do_not_specialize_on_alignment=["positions"])
 def gradient_kernel(
     logits: tl.tensor,
-    rollout_stride: tl.tensor,
+    rollout_rows: tl.tensor,
+    rollout_rest: tl.tensor,
     row_stride: tl.tensor,
     positions: tl.tensor,
     token_ids: tl.tensor,
@@ -200,7 +205,7 @@ def gradient_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     position = tl.load(positions + tl.program_id(0))
-    row, index = _row_of(logits, rollout_stride, row_stride, position, length, CHUNK)
+    row, index = _row_of(logits, rollout_rows, rollout_rest, row_stride, position, vocab, length, CHUNK)
     token = tl.load(token_ids + position).to(tl.int32)
     token_logit = tl.load(row + token).to(tl.float32)
     logprob = tl.load(logprobs + position)
@@ -236,10 +241,12 @@ def _launch(
         logits = logits.contiguous()
     vocab = logits.shape[-1]
     excluded = None if targets.excluded_ids is None else excluded_columns(targets.excluded_ids, vocab)
+    # Split, so that Triton sees the stride's alignment without compiling again when T changes.
+    rollout_stride = divmod(logits.stride(0), vocab)
     # Triton launches on the current device, wherever its arguments live.
     with torch.cuda.device_of(logits):
         kernel[(len(positions),)](
-            *(logits, logits.stride(0), logits.stride(-2), positions, targets.token_ids, excluded),
+            *(logits, *rollout_stride, logits.stride(-2), positions, targets.token_ids, excluded),
             *(vocab, targets.token_ids.shape[1], 1 / targets.temperature),
             *rest,
             CHUNK=logits.dim() == 2,

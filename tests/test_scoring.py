@@ -29,7 +29,7 @@ def test_find_boxes(text, boxes):
     assert [found.box for found in find_boxes(text)] == boxes
 
 
-@pytest.mark.parametrize("unit", ["[", "1", " ", "[1,", "(1,2),", "1,000", "<answer>", "."])
+@pytest.mark.parametrize("unit", ["[", "1", " ", "[1,", "(1,2),(", "1,000", "<answer>", "."])
 def test_a_megabyte_of_near_misses_is_scored(unit):
     """Anything quadratic would take hours here."""
     text = "<answer>[" + unit * (1_000_000 // len(unit)) + "x [1,2,3,4]"

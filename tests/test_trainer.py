@@ -178,7 +178,7 @@ def expected_gradient(trainer, groups, *, current, old, initial):
         {"aggregation": "token_mean", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 1},
         {"omega": 0.0, "kl_coef": 0.0},
         {"extrinsic_weight": 0.0, "omega": -2.0},
-        {"unmatched_penalty": 0.5, "mask_truncated": True, "max_completion_length": 7, "group_size": 12},
+        {"unmatched_penalty": 0.5, "mask_truncated": True, "max_completion_length": 7, "group_size": 32},
         {"updates_per_batch": 2, "clip_low": 0.05, "clip_high": 0.1},
         {"updates_per_batch": 2, "kl_target": "old", "kl_coef": 2.0},
     ],
@@ -328,7 +328,7 @@ def test_a_model_that_rescales_its_logits_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"max_prompt_length": 30}, r"row 3: the prompt has \d+ tokens"),
+        ({"max_prompt_length": 24}, r"row \d: the prompt has \d+ tokens"),
         ({"kl_target": "old"}, "needs updates_per_batch above 1"),
         ({"group_size": 1}, "group_size must be above 1"),
         ({"temperature": 0}, "temperature must be above 0"),

@@ -49,7 +49,7 @@ class Compiler:
         } | {
             "kernel": self.kernel.__name__,
             "wide_loads": bool(re.search(r"ld\.global[.\w:]*\.v4", compiled.asm["ptx"])),
-            "aligned": arguments[6] % 16 == 0,
+            "aligned": bound["vocab"] % 16 == 0,
         }
 
 

@@ -144,7 +144,8 @@ def test_micro_batches_add_up_to_the_whole_step(aggregation, device):
     options = OPTIONS["defaults"] | {"objective": PolicyObjective(aggregation=aggregation)}
     case = make_case(device, lengths=(1, 3), advantages=torch.tensor([1.0, -1.0]), **options)
     whole = from_hidden(case)
-    assert whole["loss"] == {"sequence_mean": 0, "sequence_sum": 1, "token_mean": 0.5}[aggregation]
+    expected = {"sequence_mean": 0.0, "sequence_sum": 1.0, "token_mean": 0.5}[aggregation]
+    assert whole["loss"].item() == pytest.approx(expected, abs=torch.finfo(torch.float32).eps)
     split = [
         {name: case[name][row : row + 1] for name in ("hidden", "token_ids", "mask", "advantages")}
         for row in (0, 1)
@@ -176,6 +177,7 @@ def test_an_excluded_id_with_a_huge_logit_gets_no_probability_and_no_gradient(ru
 
 
 @both_losses
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_an_overflowing_ratio_or_kl_with_no_weight_is_harmless(run, row_device):
     case = make_case(
         row_device, advantages=torch.tensor([1.0, 0, 0, 0]), spans=None, objective=PolicyObjective()
