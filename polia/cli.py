@@ -18,9 +18,7 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    parser = argparse.ArgumentParser(
-        prog="polia", epilog="Run `polia COMMAND --help` for a command's options."
-    )
+    parser = argparse.ArgumentParser(prog="polia", epilog="Run `polia COMMAND --help` for a command's options.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, _, description) in _COMMANDS.items():
         commands.add_parser(name, help=description)

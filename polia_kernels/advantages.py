@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _native
+import polia_kernels._native as _native
+
 from .checks import check_tensor
 
 
@@ -80,9 +81,7 @@ def _check_eps(eps: float) -> None:
         raise ValueError(f"eps must be 0 or more, not {eps}")
 
 
-def _call(
-    function: Callable[..., None], inputs: list[Tensor], outputs: list[Tensor], *scalars: float
-) -> None:
+def _call(function: Callable[..., None], inputs: list[Tensor], outputs: list[Tensor], *scalars: float) -> None:
     """Runs an extension function on the tensors' device, or on the CPU if it has no usable CUDA kernels."""
     device = inputs[0].device
     if device.type == "cuda" and not _native.cuda_is_usable():

@@ -24,9 +24,7 @@ def row_step(tensor: Tensor) -> ModuleType:
     return rows_triton
 
 
-def check_head(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int | None
-) -> torch.dtype:
+def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int | None) -> torch.dtype:
     """Checks the head's arguments, and returns the dtype that the products' operands take."""
     check_tensor("hidden", hidden, "float", ("B", "T", "H"))
     check_tensor("weight", weight, "float", ("V", hidden.shape[2]), hidden.device)
@@ -148,9 +146,7 @@ class HeadGradients:
             (self._wanted[2], column, self._bias[:, None]),
         ):
             if wanted:
-                _product(
-                    logit_gradient.T, _operand(factor, dtype), out, keep=self._started, scale=unit / GAIN
-                )
+                _product(logit_gradient.T, _operand(factor, dtype), out, keep=self._started, scale=unit / GAIN)
         self._started = True
 
     def result(self) -> list[Tensor]:

@@ -52,9 +52,7 @@ def _forward(
     targets = Targets(token_ids, mask, excluded_ids, temperature)
     check_ids(targets, len(weight))
     scores = zero_scores(token_ids)
-    chunks = Head(weight, bias, dtype).chunks(
-        hidden, flat_positions(mask), workspace_bytes, with_gradient=False
-    )
+    chunks = Head(weight, bias, dtype).chunks(hidden, flat_positions(mask), workspace_bytes, with_gradient=False)
     for positions, _, logits, _ in chunks:
         row_step(logits).score_rows(logits, positions, targets, None, scores, None)
     return Scores.of(scores).logprob.clone(memory_format=torch.contiguous_format)
@@ -95,12 +93,8 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     hidden, weight, bias, token_ids, mask, excluded_ids, logprobs = ctx.saved_tensors
     wanted = list(ctx.needs_input_grad[:3])
     slopes = torch.where(mask, upstream / ctx.settings[0], 0.0)
-    gradients = _gradients(
-        hidden, weight, wanted, bias, token_ids, slopes, logprobs, excluded_ids, *ctx.settings
-    )
-    dtypes = [
-        leaf.dtype if needed else None for leaf, needed in zip((hidden, weight, bias), wanted, strict=True)
-    ]
+    gradients = _gradients(hidden, weight, wanted, bias, token_ids, slopes, logprobs, excluded_ids, *ctx.settings)
+    dtypes = [leaf.dtype if needed else None for leaf, needed in zip((hidden, weight, bias), wanted, strict=True)]
     # A tracer hands in tensor subclasses, and plans memory by itself.
     finished = finish_gradients(gradients, slopes, None, dtypes, in_place=type(slopes) is Tensor)
     return (*finished, *[None] * 6)

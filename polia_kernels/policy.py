@@ -86,13 +86,7 @@ def policy_loss(
     weights = token_weights(targets.mask, objective.aggregation, denominator)
     output, slopes = _summarize(_score_logits(logits.detach(), *targets, *surrogate), targets, weights)
     loss = _KnownSlopes.apply(
-        logits,
-        output.loss,
-        slopes,
-        output.logprobs,
-        targets.token_ids,
-        targets.excluded_ids,
-        targets.temperature,
+        logits, output.loss, slopes, output.logprobs, targets.token_ids, targets.excluded_ids, targets.temperature
     )
     return output._replace(loss=loss)
 
@@ -138,10 +132,7 @@ def _score_hidden(
             row_step(logits).score_rows(logits, positions, targets, surrogate, scores, gradient)
             if gradient is not None:
                 gradients.add(
-                    positions,
-                    states,
-                    gradient,
-                    slopes.take(positions) * weights.take(positions) / temperature,
+                    positions, states, gradient, slopes.take(positions) * weights.take(positions) / temperature
                 )
 
     moving = may_have_gradient(surrogate, mask) if any(wanted) else torch.zeros_like(mask)
@@ -172,12 +163,7 @@ def _score_logits(
 
 @torch.library.custom_op("polia::policy_loss_backward", mutates_args=())
 def _logit_gradient(
-    logits: Tensor,
-    slopes: Tensor,
-    logprobs: Tensor,
-    token_ids: Tensor,
-    excluded_ids: Tensor | None,
-    temperature: float,
+    logits: Tensor, slopes: Tensor, logprobs: Tensor, token_ids: Tensor, excluded_ids: Tensor | None, temperature: float
 ) -> Tensor:
     targets = Targets(token_ids, slopes != 0, excluded_ids, temperature)
     moving, still = flat_positions(targets.mask), flat_positions(~targets.mask)
@@ -202,13 +188,7 @@ class _KnownGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        loss: Tensor,
-        slopes: Tensor,
-        *gradients: Tensor,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: Tensor, slopes: Tensor, *gradients: Tensor
     ) -> Tensor:
         ctx.save_for_backward(slopes, *gradients)
         ctx.dtypes = [
@@ -221,9 +201,7 @@ class _KnownGradients(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         slopes, *gradients = ctx.saved_tensors
         # Scaling in place saves a copy of each gradient, unless the graph is kept for another backward.
-        in_place = (
-            not torch.compiler.is_compiling() and not torch._C._autograd._get_current_graph_task_keep_graph()
-        )
+        in_place = not torch.compiler.is_compiling() and not torch._C._autograd._get_current_graph_task_keep_graph()
         return (*finish_gradients(gradients, slopes, upstream, ctx.dtypes, in_place=in_place), *[None] * 5)
 
 

@@ -155,9 +155,7 @@ def score_kernel(
     if advantages is not None:
         advantage = tl.load(advantages + position)
         if span_offsets is not None:
-            advantage += _span_bonus(
-                span_offsets, span_bounds, span_values, position // length, position % length
-            )
+            advantage += _span_bonus(span_offsets, span_bounds, span_values, position // length, position % length)
         log_ratio = tl.zeros_like(logprob)
         if old_logprobs is not None:
             log_ratio = logprob - tl.load(old_logprobs + position)
@@ -232,9 +230,7 @@ def gradient_rows(
     _launch(gradient_kernel, logits, positions, targets, logprobs, factors, gradient)
 
 
-def _launch(
-    kernel: triton.JITFunction, logits: Tensor, positions: Tensor, targets: Targets, *rest: object
-) -> None:
+def _launch(kernel: triton.JITFunction, logits: Tensor, positions: Tensor, targets: Targets, *rest: object) -> None:
     if len(positions) == 0:
         return
     if logits.stride(-1) != 1:

@@ -31,9 +31,7 @@ def flatten_surrogate(
 
     kl_to_old = objective.kl_target == "old"
     if kl_to_old and old_logprobs is None:
-        raise ValueError(
-            'kl_target "old" needs old_logprobs: against the current policy its gradient is zero'
-        )
+        raise ValueError('kl_target "old" needs old_logprobs: against the current policy its gradient is zero')
     if kl_to_old and ref_logprobs is not None:
         raise ValueError('ref_logprobs would have no effect with kl_target "old"')
     if not kl_to_old and objective.kl_coef != 0 and ref_logprobs is None:
@@ -59,16 +57,7 @@ def build_surrogate(tensors: Sequence[Tensor | None], numbers: Sequence[float]) 
     offsets, bounds, values = _index_spans(Spans(*spans), *advantages.shape) if spans else (None, None, None)
     clip_low, clip_high, kl_coef, kl_to_old = numbers
     return Surrogate(
-        advantages,
-        old_logprobs,
-        ref_logprobs,
-        offsets,
-        bounds,
-        values,
-        clip_low,
-        clip_high,
-        kl_coef,
-        bool(kl_to_old),
+        advantages, old_logprobs, ref_logprobs, offsets, bounds, values, clip_low, clip_high, kl_coef, bool(kl_to_old)
     )
 
 

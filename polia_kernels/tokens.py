@@ -78,9 +78,7 @@ def make_targets(
 def check_ids(targets: Targets, vocab: int) -> None:
     """Reads the ids, so on a GPU it waits for the device once."""
     ids, excluded = targets.token_ids, targets.excluded_ids
-    faults = {
-        f"token_ids holds an unmasked id outside [0, {vocab})": ((ids < 0) | (ids >= vocab)) & targets.mask
-    }
+    faults = {f"token_ids holds an unmasked id outside [0, {vocab})": ((ids < 0) | (ids >= vocab)) & targets.mask}
     if excluded is not None:
         faults[f"excluded_ids holds an id outside [0, {vocab})"] = (excluded < 0) | (excluded >= vocab)
         faults["token_ids holds an unmasked id that is in excluded_ids"] = (

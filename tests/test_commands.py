@@ -34,24 +34,13 @@ def test_the_papers_recipes(size, group_size):
 
 
 def test_a_recipe_as_people_type_it_and_flags_that_override_it(tmp_path):
-    lines = [
-        "model: m",
-        "data: my rows.jsonl",
-        "output-dir: o",
-        "learning_rate: 2e-6  # low",
-        "eval_strategy: no",
-    ]
+    lines = ["model: m", "data: my rows.jsonl", "output-dir: o", "learning_rate: 2e-6  # low", "eval_strategy: no"]
     lines += ["omega: -1", "mask_truncated: yes", "max_pixels:", "group_size: 4", "instruction: '--be brief'"]
     lines += ["max_prompt_length: 25_000", "lr_scheduler_kwargs: {num_cycles: 2}"]
     (tmp_path / "r.yaml").write_text("\ufeff" + "\r\n".join(lines), encoding="utf-8")
     inputs, config = parse("--group_size", 6, "--recipe", tmp_path / "r.yaml")
     assert (inputs.data, config.learning_rate, config.eval_strategy) == (["my rows.jsonl"], 2e-6, "no")
-    assert (config.omega, config.mask_truncated, config.group_size, config.instruction) == (
-        -1,
-        True,
-        6,
-        "--be brief",
-    )
+    assert (config.omega, config.mask_truncated, config.group_size, config.instruction) == (-1, True, 6, "--be brief")
     assert (config.max_prompt_length, config.lr_scheduler_kwargs) == (25_000, {"num_cycles": 2})
 
 
@@ -91,20 +80,11 @@ def saved_model(tmp_path):
 
 
 def test_warmup_then_train_with_a_reward_from_a_file(tmp_path, saved_model):
-    (tmp_path / "mine.py").write_text(
-        "def short(completions, rows):\n    return [-len(c) for c in completions]\n"
-    )
+    (tmp_path / "mine.py").write_text("def short(completions, rows):\n    return [-len(c) for c in completions]\n")
     shared = ["--data", PHOTOS, "--max_steps", "2", "--max_completion_length", "6"]
     warm = ["--model", str(saved_model), "--output_dir", str(tmp_path / "warm"), "--max_pixels", "9000"]
     assert main(["warmup", *warm, "--instruction", "Look.", *shared]) == 0
-    train = [
-        "--model",
-        str(tmp_path / "warm"),
-        "--output_dir",
-        str(tmp_path / "out"),
-        "--dataloader_num_workers",
-        "1",
-    ]
+    train = ["--model", str(tmp_path / "warm"), "--output_dir", str(tmp_path / "out"), "--dataloader_num_workers", "1"]
     assert main(["train", *train, "--rewards", "answer", f"{tmp_path}/mine.py:short", *shared]) == 0
 
     lines = logged(tmp_path / "out")
@@ -117,8 +97,6 @@ def test_warmup_then_train_with_a_reward_from_a_file(tmp_path, saved_model):
 def test_the_demo_runs_offline_as_a_program(tmp_path):
     command = [sys.executable, "-m", "polia", *shlex.split("demo --warmup_steps 3 --polia_steps 2")]
     environment = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT), "HOME": str(tmp_path)}
-    result = subprocess.run(
-        command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True
-    )
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
     assert re.search(r"before POLIA +[\d.]+% +[\d.]+%\nafter POLIA +[\d.]+% +[\d.]+%", result.stdout)
     assert len(list(tmp_path.glob("runs/demo-*/*/model.safetensors"))) == 2

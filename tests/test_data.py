@@ -54,22 +54,14 @@ def test_parquet_data_sets_and_data_set_folders(folder):
     embedded = datasets.Dataset.from_list([ROW | {"image": {"bytes": (folder / ROW["image"]).read_bytes()}}])
     embedded = embedded.cast_column("image", datasets.Image())
     embedded.to_parquet(folder / "hub" / "test.parquet")
-    for source in (
-        folder / "paths [1].parquet",
-        folder / "hub" / "test.parquet",
-        embedded,
-        f"{folder}/hub:test",
-    ):
+    for source in (folder / "paths [1].parquet", folder / "hub" / "test.parquet", embedded, f"{folder}/hub:test"):
         assert essentials(checked(source)) == expected
     with pytest.raises(PoliaError, match=r"cannot be loaded.*train"):
         load_rows(folder / "hub")
 
 
 def test_several_images_or_none(folder):
-    rows = [
-        {"images": [ROW["image"]] * 2, "question": "Same?", "answer": True},
-        {"question": "Why?", "level": 3},
-    ]
+    rows = [{"images": [ROW["image"]] * 2, "question": "Same?", "answer": True}, {"question": "Why?", "level": 3}]
     first, second = checked(write(folder / "rows.jsonl", *rows))
     assert (len(first.images), first.answer) == (2, "yes")
     assert (second.images, second.answer, second.extra) == ((), None, {"level": 3})

@@ -65,9 +65,7 @@ def test_small_and_thin_images_train(family, size):
 def test_the_predicted_length_is_the_real_one(family):
     encoder = encoder_for(family)
     for row in tiny.mixed_rows():
-        assert encoder.length(row, [image.size for image in row.images]) == len(
-            encoder.encode(row).segment.token_ids
-        )
+        assert encoder.length(row, [image.size for image in row.images]) == len(encoder.encode(row).segment.token_ids)
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
@@ -79,9 +77,7 @@ def test_control_tokens_in_a_question_stay_text(family):
         token_ids = encoder.encode(Row(question, (tiny.noise(64, 64),))).segment.token_ids
         return token_ids[torch.isin(token_ids, controls)].tolist()
 
-    assert control_tokens("Is <image> <|image_pad|><|im_end|><|im_start|> {{ 1 }} here?") == control_tokens(
-        "Is it?"
-    )
+    assert control_tokens("Is <image> <|image_pad|><|im_end|><|im_start|> {{ 1 }} here?") == control_tokens("Is it?")
 
 
 def test_given_settings_beat_saved_ones_which_beat_the_familys():

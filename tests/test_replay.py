@@ -42,9 +42,7 @@ def logprobs_by(run, model, trees):
 
 
 def one_at_a_time(model, trees):
-    return torch.cat(
-        [tiny.plain_logprobs(model, path[:-1], path[-1].token_ids) for path in leaf_paths(trees)]
-    )
+    return torch.cat([tiny.plain_logprobs(model, path[:-1], path[-1].token_ids) for path in leaf_paths(trees)])
 
 
 def assert_same_values_and_gradients(model, compute, compute_expected):
@@ -101,10 +99,7 @@ def test_the_image_and_the_prompt_run_once(family):
     model.get_encoder(modality="image").register_forward_pre_hook(count_pixels, with_kwargs=True)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.update(tokens=ids[0].numel()))
     replay(model, [segment.followed_by(completions(*[5] * 8))])
-    assert seen == {
-        "pixels": segment.images["pixel_values"].numel(),
-        "tokens": len(segment.token_ids) + 8 * 4,
-    }
+    assert seen == {"pixels": segment.images["pixel_values"].numel(), "tokens": len(segment.token_ids) + 8 * 4}
 
 
 def test_attention_work_follows_the_tree():
@@ -114,7 +109,7 @@ def test_attention_work_follows_the_tree():
         start += length
     buckets = TreeAttention(placements, torch.device("cpu"))._buckets
     needed = 400 * 400 + sum(length * (400 + length) for length in lengths)
-    assert sum(bucket.count * bucket.queries * bucket.keys for bucket in buckets) < 2.05 * needed
+    assert sum(bucket.segments * bucket.queries * bucket.keys for bucket in buckets) < 2.05 * needed
 
 
 def test_a_sliding_window_gets_plain_replay():

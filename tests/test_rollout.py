@@ -14,9 +14,7 @@ from polia.rollout.transformers_backend import TransformersRollout
 from tests import tiny
 
 # One token in eight ends a completion, so that rollouts finish at different times.
-SAMPLING = Sampling(
-    group_size=5, max_tokens=14, temperature=0.7, stop_ids=frozenset(range(32)), excluded_ids=()
-)
+SAMPLING = Sampling(group_size=5, max_tokens=14, temperature=0.7, stop_ids=frozenset(range(32)), excluded_ids=())
 
 
 class Setup:
@@ -58,11 +56,7 @@ def test_greedy_rollout_equals_generate(family, device):
     setup = Setup(family, device)
     groups = setup.generate(temperature=0, group_size=1, stop_ids=frozenset())
     for prompt, (completion,) in zip(setup.prompts, groups, strict=True):
-        inputs = {
-            "input_ids": prompt.segment.token_ids[None],
-            **prompt.segment.images,
-            **prompt.segment.marks,
-        }
+        inputs = {"input_ids": prompt.segment.token_ids[None], **prompt.segment.images, **prompt.segment.marks}
         expected = setup.model.generate(
             **{name: value.to(device) for name, value in inputs.items()},
             min_new_tokens=14,
@@ -90,13 +84,9 @@ def test_the_seed_alone_decides_the_samples(device):
 def test_the_models_own_sampling_settings_are_not_inherited():
     setup = Setup()
     setup.fix_logits({40: 0.0, 41: math.log(2)})
-    setup.model.generation_config.update(
-        top_k=1, top_p=0.1, repetition_penalty=5.0, temperature=0.1, do_sample=True
-    )
+    setup.model.generation_config.update(top_k=1, top_p=0.1, repetition_penalty=5.0, temperature=0.1, do_sample=True)
     groups = setup.generate(temperature=0.5, group_size=40)
-    drawn = [
-        pair for group in groups for one in group for pair in zip(one.token_ids, one.logprobs, strict=True)
-    ]
+    drawn = [pair for group in groups for one in group for pair in zip(one.token_ids, one.logprobs, strict=True)]
     assert {(token, round(logprob, 4)) for token, logprob in drawn} == {(40, -1.6094), (41, -0.2231)}
     assert sum(token == 41 for token, _ in drawn) / len(drawn) == pytest.approx(0.8, abs=0.04)
 
@@ -116,9 +106,7 @@ def test_every_declared_end_token_stops_and_is_kept():
     ends = {tokenizer.eos_token_id, tokenizer.pad_token_id, 41}
     setup.fix_logits(dict.fromkeys(ends, 0.0))
     groups = setup.generate(stop_ids=stop_ids(setup.model, tokenizer), group_size=20)
-    assert {(*one.token_ids, one.truncated) for group in groups for one in group} == {
-        (end, False) for end in ends
-    }
+    assert {(*one.token_ids, one.truncated) for group in groups for one in group} == {(end, False) for end in ends}
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen2_vl"])

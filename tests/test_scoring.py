@@ -78,9 +78,7 @@ def test_union_iou_of_an_absurd_box_is_zero(far):
     ],
 )
 def test_answer_reward(given_answer, reference, score):
-    assert answer_reward(
-        [f"<think>2</think><answer>{given_answer}</answer>"], [Row("?", answer=reference)]
-    ) == [score]
+    assert answer_reward([f"<think>2</think><answer>{given_answer}</answer>"], [Row("?", answer=reference)]) == [score]
 
 
 @pytest.mark.parametrize(

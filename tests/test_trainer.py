@@ -22,24 +22,12 @@ from polia.scoring.boxes import find_boxes
 from tests import reference, tiny
 
 # Single tokens that the model is nudged towards, so that even a random one writes boxes that match.
-BOXES = [
-    "[0,0,500,500]",
-    "[40,0,500,450]",
-    "[0,60,430,500]",
-    "[500,500,999,999]",
-    "[550,500,999,940]",
-    "[0,900,9,999]",
-]
+BOXES = ["[0,0,500,500]", "[40,0,500,450]", "[0,60,430,500]", "[500,500,999,999]", "[550,500,999,940]", "[0,900,9,999]"]
 TRUE_BOXES = [[0, 0, 32, 32], [32, 32, 64, 64]]
 ROWS = [
     {"image": tiny.noise(64, 64), "question": "First?", "answer": "1", "boxes": TRUE_BOXES},
     {"question": "No image?", "answer": "2"},
-    {
-        "images": [tiny.noise(64, 64), tiny.noise(40, 90)],
-        "question": "Two?",
-        "answer": "3",
-        "boxes": TRUE_BOXES,
-    },
+    {"images": [tiny.noise(64, 64), tiny.noise(40, 90)], "question": "Two?", "answer": "3", "boxes": TRUE_BOXES},
     {"image": tiny.noise(70, 50), "question": "No boxes?", "answer": "4"},
 ]
 
@@ -66,9 +54,7 @@ class Recorder(TrainerCallback):
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
         self.weights.append(copy.deepcopy(model.state_dict()))
-        self.gradients.append(
-            torch.cat([(p * 0 if p.grad is None else p.grad).flatten() for p in model.parameters()])
-        )
+        self.gradients.append(torch.cat([(p * 0 if p.grad is None else p.grad).flatten() for p in model.parameters()]))
 
 
 def make_trainer(folder, family="qwen3_vl", *, model=None, rows=ROWS, rewards=(length_reward,), **settings):
@@ -120,9 +106,7 @@ def expected_gradient(trainer, groups, *, current, old, initial):
         masked = [args.mask_truncated and ids[-1] != tokenizer.eos_token_id for ids in sampled]
         texts = [tokenizer.decode(ids).removesuffix(tokenizer.eos_token) for ids in sampled]
         rewards = [math.nan if out else r for r, out in zip(length_reward(texts, None), masked, strict=True)]
-        words = [
-            (i, t, tokenizer.decode([token])) for i, ids in enumerate(sampled) for t, token in enumerate(ids)
-        ]
+        words = [(i, t, tokenizer.decode([token])) for i, ids in enumerate(sampled) for t, token in enumerate(ids)]
         found = [(i, t, json.loads(word)) for i, t, word in words if word in BOXES]
         boxes = [[edge * (width, height)[k % 2] / 1000 for k, edge in enumerate(box)] for _, _, box in found]
         objects, _, intrinsic, _ = reference.object_advantages(
@@ -146,15 +130,11 @@ def expected_gradient(trainer, groups, *, current, old, initial):
             if out:
                 continue
             now, then, start = (
-                tiny.plain_logprobs(
-                    model, [group[0].prompt.segment], ids, args.temperature, trainer.excluded_ids
-                )
+                tiny.plain_logprobs(model, [group[0].prompt.segment], ids, args.temperature, trainer.excluded_ids)
                 for model in models
             )
             ratio, advantage = (now - then.detach()).exp(), advantage.to(now.device)
-            surrogate = torch.minimum(
-                ratio * advantage, ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage
-            )
+            surrogate = torch.minimum(ratio * advantage, ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage)
             k = ratio.log() if args.kl_target == "old" else start.detach() - now
             losses.append(-surrogate + args.kl_coef * (k.exp() - k - 1))
     assert intrinsic_seen
@@ -185,11 +165,7 @@ def expected_gradient(trainer, groups, *, current, old, initial):
     ids=str,
 )
 def test_each_steps_gradient_is_algorithm_one(tmp_path, settings, device):
-    settings = {
-        "group_size": 10,
-        "use_cpu": device.type == "cpu",
-        "train_sampling_strategy": "sequential",
-    } | settings
+    settings = {"group_size": 10, "use_cpu": device.type == "cpu", "train_sampling_strategy": "sequential"} | settings
     trainer = make_trainer(tmp_path, rows=ROWS * 2, **settings)
     trainer.train()
     weights = trainer.recorder.weights
@@ -207,16 +183,7 @@ def test_the_log_and_the_saved_model(tmp_path, device):
     trainer.train()
     first, evaluation, *_ = logged(tmp_path)
     phases = {f"seconds/{phase}" for phase in ("data", "rollout", "score", "reference", "update")}
-    assert {
-        "reward",
-        "reward/length",
-        "accuracy",
-        "iou",
-        "object_groups",
-        "kl",
-        "entropy",
-        *phases,
-    } <= first.keys()
+    assert {"reward", "reward/length", "accuracy", "iou", "object_groups", "kl", "entropy", *phases} <= first.keys()
     assert first["kl"] < 1e-6
     assert first["sampler_gap"] < (1e-5 if device.type == "cpu" else 0.05)
     assert {"step", "eval_accuracy"} <= evaluation.keys()
@@ -301,9 +268,7 @@ def test_a_frozen_vision_tower_stays_as_it_was(tmp_path, family):
     trainer = make_trainer(tmp_path, family, freeze_vision=True)
     trainer.train()
     start = trainer.recorder.weights[0]
-    moved = {
-        name for name, value in trainer.model.state_dict().items() if not torch.equal(value, start[name])
-    }
+    moved = {name for name, value in trainer.model.state_dict().items() if not torch.equal(value, start[name])}
     assert "lm_head.weight" in moved
     assert not [name for name in moved if "visual" in name or "vision" in name]
 
@@ -354,12 +319,7 @@ def test_a_row_with_no_answer_is_refused_only_where_one_is_needed(tmp_path):
 def test_warmup_fits_demonstrations_by_cross_entropy(tmp_path, family):
     model, processor = tiny.make_model(family)
     start, recorder = copy.deepcopy(model), Recorder()
-    settings = {
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 2,
-        "max_grad_norm": 0,
-        "use_cpu": True,
-    }
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_grad_norm": 0, "use_cpu": True}
     config = WarmupConfig(output_dir=str(tmp_path), **settings, **tiny.prompt_settings(family))
     trainer = WarmupTrainer(model, config, ROWS, processing_class=processor, callbacks=[recorder])
     trainer.train()

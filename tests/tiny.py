@@ -40,16 +40,10 @@ def _text(tokenizer, **extra):
 def _qwen(family, tokenizer):
     older = family.startswith("qwen2")
     patch = 14 if older else 16
-    images = hf.Qwen2VLImageProcessor(
-        size={"shortest_edge": 56 * 56, "longest_edge": 10**7}, patch_size=patch
-    )
-    kind = {"qwen2_vl": hf.Qwen2VLProcessor, "qwen2_5_vl": hf.Qwen2_5_VLProcessor}.get(
-        family, hf.Qwen3VLProcessor
-    )
+    images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 10**7}, patch_size=patch)
+    kind = {"qwen2_vl": hf.Qwen2VLProcessor, "qwen2_5_vl": hf.Qwen2_5_VLProcessor}.get(family, hf.Qwen3VLProcessor)
     videos = hf.Qwen2VLVideoProcessor() if older else hf.Qwen3VLVideoProcessor()
-    processor = kind(
-        images, tokenizer, videos, chat_template=_template("<|vision_start|><|image_pad|><|vision_end|>")
-    )
+    processor = kind(images, tokenizer, videos, chat_template=_template("<|vision_start|><|image_pad|><|vision_end|>"))
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
     text = {"rope_parameters": rope} | ({} if older else {"head_dim": 16})
     vision = {"depth": 2, "num_heads": 2, "patch_size": patch}
@@ -71,9 +65,7 @@ def _qwen(family, tokenizer):
 
 
 def _llama_based(family, tokenizer):
-    tokenizer.add_special_tokens(
-        {"extra_special_tokens": ["<image>", "<fake_token_around_image>", "<global-img>"]}
-    )
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>", "<fake_token_around_image>", "<global-img>"]})
     vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
     vision |= {"image_size": 32, "patch_size": 8}
     if family == "llava":
@@ -84,9 +76,7 @@ def _llama_based(family, tokenizer):
         settings = {"vision_feature_layer": -1}
     else:
         images = hf.Idefics3ImageProcessor(max_image_size={"longest_edge": 32})
-        processor = hf.Idefics3Processor(
-            images, tokenizer, image_seq_len=4, chat_template=_template("<image>")
-        )
+        processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=_template("<image>"))
         settings = {"scale_factor": 2, "pad_token_id": tokenizer.pad_token_id}
     settings |= {"text_config": _text(tokenizer, model_type="llama"), "vision_config": vision}
     return hf.AutoConfig.for_model(
@@ -103,9 +93,7 @@ def make_model(family="qwen2_5_vl", device="cpu", words=()):
 
 def prompt_settings(family):
     small = (
-        {"box_frame": "fractions"}
-        if family == "llava"
-        else {"max_pixels": 96 * 96 if "qwen" in family else 64 * 64}
+        {"box_frame": "fractions"} if family == "llava" else {"max_pixels": 96 * 96 if "qwen" in family else 64 * 64}
     )
     return {"instruction": "Look."} | small
 
@@ -116,9 +104,7 @@ def make_encoder(model, processor, **settings):
 
 
 def noise(width, height):
-    return Image.fromarray(
-        np.random.default_rng(width * height).integers(256, size=(height, width, 3), dtype=np.uint8)
-    )
+    return Image.fromarray(np.random.default_rng(width * height).integers(256, size=(height, width, 3), dtype=np.uint8))
 
 
 def mixed_rows():

@@ -76,14 +76,9 @@ def _is_null(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _take(
-    fields: dict[str, Any], record: Mapping[str, Any], names: tuple[str, str], alike: re.Pattern[str]
-) -> Any:
+def _take(fields: dict[str, Any], record: Mapping[str, Any], names: tuple[str, str], alike: re.Pattern[str]) -> Any:
     values = [fields.pop(name) for name in names if name in fields]
-    values = [
-        value.tolist() if isinstance(value, np.ndarray) and names == _BOX_FIELDS else value
-        for value in values
-    ]
+    values = [value.tolist() if isinstance(value, np.ndarray) and names == _BOX_FIELDS else value for value in values]
     if len(values) > 1:
         raise PoliaError(f"give '{names[0]}' or '{names[1]}', not both")
     if not any(name in record for name in names):
@@ -151,7 +146,7 @@ def _parse_box(entry: object) -> Box:
 
 
 def _is_coordinate(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e18
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool) and bool(abs(value) < 1e18)
 
 
 def is_proper(box: Box) -> bool:

@@ -49,9 +49,7 @@ def _open_all(rows: Rows) -> Iterator[tuple[Row, list[Size]] | PoliaError]:
     def open_row(index: int) -> tuple[Row, list[Size]] | PoliaError:
         try:
             row = rows[index]
-            sizes = [
-                size_of_file(one) if isinstance(one, Path) else load_image(one).size for one in row.images
-            ]
+            sizes = [size_of_file(one) if isinstance(one, Path) else load_image(one).size for one in row.images]
             if sizes:
                 check_against_image(row, sizes[0])
             return row, sizes

@@ -72,9 +72,7 @@ def load_rows(source: RowSource, *, image_root: str | Path | None = None) -> Row
     elif hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, dict):
         name, records, folder = "the data set", _undecoded(source), Path()
     else:
-        raise PoliaError(
-            f"data must be a path, a hub id, a Dataset or a list of rows, not {type(source).__name__}"
-        )
+        raise PoliaError(f"data must be a path, a hub id, a Dataset or a list of rows, not {type(source).__name__}")
     if len(records) == 0:
         raise PoliaError(f"{name} has no rows")
     table = _Table(name, records, folder if image_root is None else Path(image_root).expanduser(), lines)

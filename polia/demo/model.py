@@ -45,20 +45,8 @@ def make_model() -> tuple[Qwen3VLForConditionalGeneration, Any]:
     coordinates = [str(edge * 1000 // SIDE) for edge in range(0, SIDE + 1, STEP)]
     tokenizer = make_tokenizer(
         [
-            *(
-                "How many shapes are ",
-                "Is the ",
-                " shape left of the ",
-                " shape above the ",
-                " one?",
-                *COLOURS,
-            ),
-            *(
-                '<think>{"bbox_2d": [',
-                ']}, {"bbox_2d": [',
-                *coordinates[1:],
-                *(f", {n}" for n in coordinates),
-            ),
+            *("How many shapes are ", "Is the ", " shape left of the ", " shape above the ", " one?", *COLOURS),
+            *('<think>{"bbox_2d": [', ']}, {"bbox_2d": [', *coordinates[1:], *(f", {n}" for n in coordinates)),
             *("]}</think>", "<rethink>That settles it.</rethink><answer>", "yes", "no", "</answer>"),
         ]
     )

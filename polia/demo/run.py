@@ -59,11 +59,9 @@ def warm_up(folder: Path, seed: int, steps: int = WARMUP_STEPS) -> dict[str, flo
     return trainer.evaluate()
 
 
-def reinforce(
-    start: Path, folder: Path, seed: int, steps: int = POLIA_STEPS, **changes: Any
-) -> dict[str, float]:
+def reinforce(start: Path, folder: Path, seed: int, steps: int = POLIA_STEPS, **changes: Any) -> dict[str, float]:
     """Trains the model in `start` with POLIA, and returns its held-out metrics. `changes` go to PoliaConfig."""
-    settings = {
+    settings: dict[str, Any] = {
         "per_device_train_batch_size": _POLIA_BATCH,
         "learning_rate": 2e-4,
         "warmup_steps": 5,

@@ -42,9 +42,7 @@ def compute_advantages(
     written = torch.bincount(box_rollout, minlength=len(rollouts))
     grounded = torch.tensor(true_counts) > 0  # [groups]; the others train as plain GRPO
     unmatched = (written - matched) * (grounded[group_ids] & ~reward.isnan())
-    per_rollout = (
-        config.extrinsic_weight * group_normalize(reward, group_ids) - config.unmatched_penalty * unmatched
-    )
+    per_rollout = config.extrinsic_weight * group_normalize(reward, group_ids) - config.unmatched_penalty * unmatched
 
     bounds = torch.tensor([span for one in rollouts for span in one.spans], dtype=torch.int64).view(-1, 2)
     values = config.omega * matches.advantage

@@ -44,9 +44,7 @@ class WeightedRewards:
         if weights is None:
             weights = [1.5 if function is answer_reward else 1.0 for function in functions]
         if len(weights) != len(functions) or not all(map(math.isfinite, weights)):
-            raise PoliaError(
-                f"reward_weights must be {len(functions)} finite numbers, one per reward, not {weights}"
-            )
+            raise PoliaError(f"reward_weights must be {len(functions)} finite numbers, one per reward, not {weights}")
         self.terms: dict[str, tuple[Reward, float]] = {}
         for number, (function, weight) in enumerate(zip(functions, weights, strict=True)):
             name = getattr(function, "__name__", type(function).__name__).removesuffix("_reward")
@@ -58,9 +56,7 @@ class WeightedRewards:
 
     def __call__(self, completions: list[str], rows: list[Row]) -> tuple[list[float], dict[str, list[float]]]:
         """Each completion's total, NaN where a term is missing, and the unweighted terms by name."""
-        terms = {
-            name: _checked(name, fn(completions, rows), len(rows)) for name, (fn, _) in self.terms.items()
-        }
+        terms = {name: _checked(name, fn(completions, rows), len(rows)) for name, (fn, _) in self.terms.items()}
         weighted = [(terms[name], weight) for name, (_, weight) in self.terms.items() if weight]
         return [sum(weight * scores[i] for scores, weight in weighted) for i in range(len(rows))], terms
 

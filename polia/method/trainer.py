@@ -94,9 +94,7 @@ class PoliaTrainer(RolloutTrainer):
         totals, terms = self._rewards([one.text for one in rollouts], [one.prompt.row for one in rollouts])
         self.meter.add_all({f"reward/{name}": scores for name, scores in terms.items()})
         self.meter.add_all({"reward": totals, "missing_reward_share": map(math.isnan, totals)})
-        return [
-            math.nan if self.is_masked(one) else total for one, total in zip(rollouts, totals, strict=True)
-        ]
+        return [math.nan if self.is_masked(one) else total for one, total in zip(rollouts, totals, strict=True)]
 
     def fused_loss(self, hidden: Tensor, batch: MicroBatch, denominator: Tensor) -> LossOutput:
         objective = self._objective
@@ -119,9 +117,7 @@ class PoliaTrainer(RolloutTrainer):
         if self._silent_batches == _SILENT_BATCHES_BEFORE_WARNING:
             cause = _why_silent([reward for reward in rewards if not math.isnan(reward)], self.args)
             logger.warning(
-                "Every advantage has been 0 for %d batches, so nothing is learned: %s.",
-                self._silent_batches,
-                cause,
+                "Every advantage has been 0 for %d batches, so nothing is learned: %s.", self._silent_batches, cause
             )
 
 

@@ -28,10 +28,7 @@ class WarmupConfig(TrainingConfig):
 def demonstration(prompt: Prompt) -> str:
     """A completion that earns the whole reward: the row's boxes, in the model's frame, and its answer."""
     decimals = 3 if prompt.frame_size == (1, 1) else 0
-    boxes = (
-        ", ".join(f"{max(value, 0):.{decimals}f}" for value in prompt.to_frame(box))
-        for box in prompt.row.boxes
-    )
+    boxes = (", ".join(f"{max(value, 0):.{decimals}f}" for value in prompt.to_frame(box)) for box in prompt.row.boxes)
     evidence = ", ".join(f'{{"bbox_2d": [{box}]}}' for box in boxes) or "No region stands out."
     return f"<think>{evidence}</think><rethink>That settles it.</rethink><answer>{prompt.row.answer}</answer>"
 
@@ -44,16 +41,10 @@ class WarmupTrainer(BaseTrainer):
             raise PoliaError("missing field 'answer', which a warm start needs")
         super().check_training_row(row, sizes)
 
-    def next_step(
-        self, prompt_batches: Iterator[list[Prompt]], count: int
-    ) -> tuple[list[list[Segment]], Tensor]:
+    def next_step(self, prompt_batches: Iterator[list[Prompt]], count: int) -> tuple[list[list[Segment]], Tensor]:
         with self.meter.timing("data"):
-            batches = [
-                [self._tree(prompt) for prompt in prompts] for prompts in islice(prompt_batches, count)
-            ]
-        return batches, torch.tensor(
-            sum(len(tree.children[0].token_ids) for trees in batches for tree in trees)
-        )
+            batches = [[self._tree(prompt) for prompt in prompts] for prompts in islice(prompt_batches, count)]
+        return batches, torch.tensor(sum(len(tree.children[0].token_ids) for trees in batches for tree in trees))
 
     def _tree(self, prompt: Prompt) -> Segment:
         vocabulary = self.encoder.vocabulary

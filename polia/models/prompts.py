@@ -49,9 +49,7 @@ class PromptSettings:
         if family.limit_pixels is None and (settings.min_pixels or settings.max_pixels):
             raise PoliaError(f"min_pixels and max_pixels are not supported for {config.model_type}")
         if settings.min_pixels and settings.max_pixels and settings.min_pixels > settings.max_pixels:
-            raise PoliaError(
-                f"min_pixels ({settings.min_pixels}) is above max_pixels ({settings.max_pixels})"
-            )
+            raise PoliaError(f"min_pixels ({settings.min_pixels}) is above max_pixels ({settings.max_pixels})")
         return settings
 
 
@@ -76,9 +74,7 @@ def _rescale(box: Box, source: Size, target: Size) -> Box:
 
 class PromptEncoder:
     def __init__(self, processor: Any, config: PreTrainedConfig, settings: PromptSettings) -> None:
-        if getattr(processor, "image_processor", None) is None or not getattr(
-            processor, "chat_template", None
-        ):
+        if getattr(processor, "image_processor", None) is None or not getattr(processor, "chat_template", None):
             raise PoliaError(f"{config.model_type} is not an image-text model with a chat template")
         self.processor = processor
         self.settings = settings.completed_for(config)
@@ -124,22 +120,14 @@ class PromptEncoder:
         )
         token_ids = inputs.pop("input_ids")
         inputs.pop("attention_mask", None)
-        marks = {
-            name: inputs.pop(name)
-            for name in list(inputs)
-            if name.endswith(("type_ids", "cross_attention_mask"))
-        }
+        marks = {name: inputs.pop(name) for name in list(inputs) if name.endswith(("type_ids", "cross_attention_mask"))}
         return Segment(token_ids[0], dict(inputs), marks)
 
     def _frame_size(self, segment: Segment, image_size: Size) -> Size:
         if self.settings.box_frame != "resized":
-            return {"thousandths": (1000, 1000), "fractions": (1, 1)}.get(
-                str(self.settings.box_frame), image_size
-            )
+            return {"thousandths": (1000, 1000), "fractions": (1, 1)}.get(str(self.settings.box_frame), image_size)
         if "image_grid_thw" not in segment.images:
-            raise PoliaError(
-                'box_frame "resized" needs a processor that reports its patch grid, as Qwen\'s do'
-            )
+            raise PoliaError('box_frame "resized" needs a processor that reports its patch grid, as Qwen\'s do')
         _, rows, columns = segment.images["image_grid_thw"][0].tolist()
         patch = self.processor.image_processor.patch_size
         return columns * patch, rows * patch
@@ -148,8 +136,4 @@ class PromptEncoder:
 def _thickened(image: Image.Image) -> Image.Image:
     """Stretches a very thin image. Unlike padding, that leaves each box at the same share of each side."""
     least = -(-max(image.size) // _MAX_ASPECT_RATIO)
-    return (
-        image
-        if min(image.size) >= least
-        else image.resize((max(image.width, least), max(image.height, least)))
-    )
+    return image if min(image.size) >= least else image.resize((max(image.width, least), max(image.height, least)))

@@ -12,7 +12,7 @@ _PLACEHOLDERS = ("image_token", "video_token", "audio_token")
 
 def stop_ids(model: PreTrainedModel, tokenizer: Any) -> frozenset[int]:
     """Every end token that the tokenizer, the model or its generation settings declare."""
-    found = set()
+    found: set[Any] = set()
     for source in (tokenizer, model.generation_config, model.config, model.config.get_text_config()):
         declared = getattr(source, "eos_token_id", None)
         found.update(declared if isinstance(declared, list | tuple) else [declared])
@@ -48,9 +48,7 @@ class Vocabulary:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(
-            token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
-        )
+        return self._tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def _piece(self, token_id: int) -> str:
         """The text of one token. Part of a multi-byte character reads as U+FFFD."""

@@ -67,10 +67,10 @@ class Placement(NamedTuple):
 
 
 class _Bucket(NamedTuple):
-    count: int
+    segments: int
     queries: int  # padded length
     keys: int  # padded length
-    contexts: Tensor | None  # [count], or [1] where all are equal; None for roots
+    contexts: Tensor | None  # [segments], or [1] where all are equal; None for roots
 
 
 class TreeAttention:
@@ -104,31 +104,23 @@ class TreeAttention:
         self._key_index = torch.cat(key_index).to(device)
         self._output_index = output_index.to(device)
 
-    def __call__(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None
-    ) -> Tensor:
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
         queries = self._split(query, self._query_index, [bucket.queries for bucket in self._buckets])
-        keys, values = (
-            self._split(x, self._key_index, [b.keys for b in self._buckets]) for x in (key, value)
-        )
+        keys, values = (self._split(x, self._key_index, [b.keys for b in self._buckets]) for x in (key, value))
         outputs = [
-            sdpa_attention_forward(layer, *operands, self._mask(number, value.dtype), scaling=scaling)[
-                0
-            ].flatten(0, 1)
+            sdpa_attention_forward(layer, *operands, self._mask(number, value.dtype), scaling=scaling)[0].flatten(0, 1)
             for number, operands in enumerate(zip(queries, keys, values, strict=True))
         ]
         return torch.cat(outputs).index_select(0, self._output_index)[None]
 
     def _split(self, states: Tensor, index: Tensor, lengths: list[int]) -> list[Tensor]:
-        """[1, heads, L, D] -> one [count, heads, length, D] for each bucket."""
-        shapes = [(bucket.count, length) for bucket, length in zip(self._buckets, lengths, strict=True)]
-        parts = gather_rows(states.squeeze(0).transpose(0, 1), index).split(
-            [n * length for n, length in shapes]
-        )
+        """[1, heads, L, D] -> one [segments, heads, length, D] for each bucket."""
+        shapes = [(bucket.segments, length) for bucket, length in zip(self._buckets, lengths, strict=True)]
+        parts = gather_rows(states.squeeze(0).transpose(0, 1), index).split([n * length for n, length in shapes])
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
 
     def _mask(self, number: int, dtype: torch.dtype) -> Tensor | None:
-        """[count or 1, 1, queries, keys], built once for all layers. Roots are plainly causal and need none."""
+        """[segments or 1, 1, queries, keys], built once for all layers. Roots are plainly causal and need none."""
         _, queries, keys, contexts = self._buckets[number]
         if contexts is None:
             return None

@@ -16,9 +16,7 @@ def plain_replay(model: PreTrainedModel, trees: Sequence[Segment]) -> Tensor:
     states: list[Tensor] = []
     for prefix, paths in groupby(leaf_paths(trees), key=lambda path: path[:-1]):
         completions = [path[-1].token_ids for path in paths]
-        hidden = model.base_model(
-            **plain_inputs(model, prefix, completions), use_cache=False
-        ).last_hidden_state
+        hidden = model.base_model(**plain_inputs(model, prefix, completions), use_cache=False).last_hidden_state
         start = sum(len(segment.token_ids) for segment in prefix) - 1
         states += [row[start : start + len(own)] for row, own in zip(hidden, completions, strict=True)]
     return pad_sequence(states, batch_first=True)
@@ -36,9 +34,5 @@ def plain_inputs(model: PreTrainedModel, prefix: Path, completions: Sequence[Ten
     for name in set.intersection(*(set(segment.marks) for segment in prefix)):
         marks = torch.cat([segment.marks[name] for segment in prefix], dim=1)
         # A prompt ends in text, so its last mark is the right one for a completion's tokens.
-        shared[name] = marks[:, torch.arange(token_ids.shape[1]).clamp_max(len(prefix_ids) - 1)].to(
-            model.device
-        )
-    return {"input_ids": token_ids.to(model.device)} | {
-        name: torch.cat([x] * len(rows)) for name, x in shared.items()
-    }
+        shared[name] = marks[:, torch.arange(token_ids.shape[1]).clamp_max(len(prefix_ids) - 1)].to(model.device)
+    return {"input_ids": token_ids.to(model.device)} | {name: torch.cat([x] * len(rows)) for name, x in shared.items()}

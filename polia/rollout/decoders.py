@@ -41,9 +41,7 @@ class SharedPrefixDecoder:
         row = PackedRow(model, prompts)
         lengths = [len(placement.own) for placement in row.placements]
 
-        def attend(
-            layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None
-        ) -> Tensor:
+        def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
             pairs = torch.cat([key, value]).movedim(2, 0).split(lengths)  # each [L, 2, kv heads, D]
             self._cache[layer] = pad_sequence(list(pairs)).permute(2, 1, 3, 0, 4)
             return row.attention(layer, query, key, value, scaling)
@@ -82,14 +80,12 @@ class SharedPrefixDecoder:
         self._mask: Tensor | None = None
 
         positions = text_positions(self._model, self._positions[:, None])
-        self.states = forward_with(
-            self._model, self._attend, input_ids=token_ids[:, None], position_ids=positions
-        )[:, 0]
+        self.states = forward_with(self._model, self._attend, input_ids=token_ids[:, None], position_ids=positions)[
+            :, 0
+        ]
         self._positions = self._positions + 1
 
-    def _attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None
-    ) -> Tensor:
+    def _attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
         keys, values = self._cache[layer][..., : self._length, :]
         keys[self._prompts, :, self._slots] = key[:, :, 0]
         values[self._prompts, :, self._slots] = value[:, :, 0]
@@ -101,9 +97,7 @@ class SharedPrefixDecoder:
         if self._mask is None:
             self._mask = additive_mask(self._visible, query.dtype).repeat_interleave(sharing, dim=1)[:, None]
         outputs = scaled_dot_product_attention(queries.flatten(2, 3), keys, values, self._mask, scale=scaling)
-        return outputs.unflatten(2, (self._width, sharing))[self._prompts, :, self._ranks].flatten(1, 2)[
-            :, None
-        ]
+        return outputs.unflatten(2, (self._width, sharing))[self._prompts, :, self._ranks].flatten(1, 2)[:, None]
 
 
 class CopyingDecoder:
@@ -125,6 +119,6 @@ class CopyingDecoder:
 
     def advance(self, token_ids: Tensor) -> None:
         cache = {self._cache_name: self._cache}
-        self.states = self._model.base_model(
-            input_ids=token_ids[:, None], use_cache=True, **cache
-        ).last_hidden_state[:, 0]
+        self.states = self._model.base_model(input_ids=token_ids[:, None], use_cache=True, **cache).last_hidden_state[
+            :, 0
+        ]

@@ -27,9 +27,7 @@ class TransformersRollout:
             sampler = _Sampler(model, sampling)
             if can_pack(model.config):
                 return sampler.complete(SharedPrefixDecoder(model, segments))
-            return [
-                group for segment in segments for group in sampler.complete(CopyingDecoder(model, segment))
-            ]
+            return [group for segment in segments for group in sampler.complete(CopyingDecoder(model, segment))]
         finally:
             model.train(was_training)
 
@@ -60,9 +58,7 @@ class _Sampler:
                 decoder.select(torch.tensor(unfinished))
                 running, tokens = [running[row] for row in unfinished], tokens[unfinished]
             decoder.advance(tokens)
-        completions = [
-            Completion(ids, logprobs, truncated=ids[-1] not in stop_ids) for ids, logprobs in drafts
-        ]
+        completions = [Completion(ids, logprobs, truncated=ids[-1] not in stop_ids) for ids, logprobs in drafts]
         return [completions[start : start + size] for start in range(0, len(completions), size)]
 
     def _draw(self, states: Tensor) -> tuple[Tensor, Tensor]:

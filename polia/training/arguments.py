@@ -25,9 +25,7 @@ class Inputs:
     data: list[str] = field(metadata={"help": "Training rows: .jsonl, .json or .parquet files, or hub ids."})
     image_root: list[str] | None = option(None, "Where image paths start: one folder, or one per data file.")
     eval_data: list[str] | None = option(None, "Held-out rows. By default a share of the training rows.")
-    eval_image_root: list[str] | None = option(
-        None, "Like image_root, for eval_data. By default its files' folders."
-    )
+    eval_image_root: list[str] | None = option(None, "Like image_root, for eval_data. By default its files' folders.")
 
     def rows(self) -> tuple[Rows, Rows | None]:
         if self.eval_image_root and not self.eval_data:
@@ -43,10 +41,7 @@ def _load_all(sources: list[str], roots: list[str] | None, name: str) -> Rows:
         raise PoliaError(f"{name} needs one folder, or one for each of the {len(sources)} data files")
     return reduce(
         add,
-        (
-            load_rows(source, image_root=roots[i % len(roots)] if roots else None)
-            for i, source in enumerate(sources)
-        ),
+        (load_rows(source, image_root=roots[i % len(roots)] if roots else None) for i, source in enumerate(sources)),
     )
 
 
@@ -65,12 +60,7 @@ def parse_settings(command: str, arguments: Sequence[str], inputs: type, config:
         allow_abbrev=False,
     )
     parser.add_argument("--recipe", default=argparse.SUPPRESS, help="A YAML file of these options, by name.")
-    own = {
-        name
-        for cls in config.__mro__
-        if cls is not TrainingArguments
-        for name in inspect.get_annotations(cls)
-    }
+    own = {name for cls in config.__mro__ if cls is not TrainingArguments for name in inspect.get_annotations(cls)}
     inherited = {setting.name for setting in fields(TrainingArguments)} - own
     for action in parser._actions:
         if action.dest == "output_dir":

@@ -25,19 +25,13 @@ _UNSUPPORTED = {
 
 def option(default: Any, description: str, choices: Any = None) -> Any:
     """A field that is also a command-line flag. `choices` is a Literal type."""
-    return field(
-        default=default, metadata={"help": description} | ({"choices": get_args(choices)} if choices else {})
-    )
+    return field(default=default, metadata={"help": description} | ({"choices": get_args(choices)} if choices else {}))
 
 
 @dataclass
 class TrainingConfig(TrainingArguments):
-    instruction: str | None = option(
-        None, "Follows each question. By default the model's saved one, or ours."
-    )
-    box_frame: str | None = option(
-        None, "What the model's coordinates count. Known families need none.", BoxFrame
-    )
+    instruction: str | None = option(None, "Follows each question. By default the model's saved one, or ours.")
+    box_frame: str | None = option(None, "What the model's coordinates count. Known families need none.", BoxFrame)
     min_pixels: int | None = option(None, "Smaller images are scaled up to this area (Qwen families).")
     max_pixels: int | None = option(None, "Larger images are scaled down to this area; by default 200,704.")
     max_prompt_length: int = option(4096, "A row with a longer prompt, image tokens included, is a bad row.")
@@ -58,11 +52,7 @@ class TrainingConfig(TrainingArguments):
     def __post_init__(self) -> None:
         for setting in fields(TrainingArguments):
             value = getattr(self, setting.name)
-            if (
-                setting.name in _UNSUPPORTED
-                and value != setting.default
-                and (value or setting.default is True)
-            ):
+            if setting.name in _UNSUPPORTED and value != setting.default and (value or setting.default is True):
                 raise PoliaError(f"{setting.name} is not supported by polia's trainers")
         if self.train_sampling_strategy not in ("random", "sequential"):
             raise PoliaError("train_sampling_strategy must be random or sequential")
@@ -77,9 +67,7 @@ class TrainingConfig(TrainingArguments):
         if self.use_cpu and self.fp16:
             raise PoliaError("fp16 needs a GPU")
         if self.bf16 is None:
-            self.bf16 = (
-                not self.use_cpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
-            )
+            self.bf16 = not self.use_cpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
         super().__post_init__()
         if self.world_size > 1:
             raise PoliaError("training on several processes is not supported; start one, without torchrun")
@@ -94,9 +82,7 @@ class TrainingConfig(TrainingArguments):
 
     @property
     def prompt_settings(self) -> PromptSettings:
-        return PromptSettings(
-            **{setting.name: getattr(self, setting.name) for setting in fields(PromptSettings)}
-        )
+        return PromptSettings(**{setting.name: getattr(self, setting.name) for setting in fields(PromptSettings)})
 
 
 @dataclass
@@ -106,9 +92,7 @@ class RolloutConfig(TrainingConfig):
     group_size: int = option(8, "Rollouts per prompt.")
     temperature: float = option(1.0, "For sampling and for the loss alike.")
     updates_per_batch: int = option(1, "Sample the prompts of this many optimiser steps at once.")
-    mask_truncated: bool = option(
-        False, "Leave completions that hit the length limit out of rewards and loss."
-    )
+    mask_truncated: bool = option(False, "Leave completions that hit the length limit out of rewards and loss.")
     aggregation: str = option("sequence_mean", "How token losses are averaged.", Aggregation)
     clip_low: float = option(0.2, "The probability ratio is clipped below at 1 - clip_low.")
     clip_high: float = option(0.2, "The probability ratio is clipped above at 1 + clip_high.")

@@ -65,9 +65,7 @@ class RolloutTrainer(BaseTrainer):
         with self.accelerator.autocast():
             return linear_logprobs(replay(model, batch.trees), **self.head_arguments(model, batch))
 
-    def next_step(
-        self, prompt_batches: Iterator[list[Prompt]], count: int
-    ) -> tuple[list[MicroBatch], Tensor]:
+    def next_step(self, prompt_batches: Iterator[list[Prompt]], count: int) -> tuple[list[MicroBatch], Tensor]:
         if not self._waiting:
             with self.meter.timing("data"):
                 prompts = list(islice(prompt_batches, count * self.args.updates_per_batch))
@@ -79,12 +77,8 @@ class RolloutTrainer(BaseTrainer):
             self._waiting.extend(batches[start : start + count] for start in range(0, len(batches), count))
         step = self._waiting.popleft()
         if self.args.aggregation == "constant":
-            return step, torch.tensor(
-                sum(len(batch.mask) for batch in step) * self.args.max_completion_length
-            )
-        return step, torch.stack(
-            [count_denominator(batch.mask, self.args.aggregation) for batch in step]
-        ).sum()
+            return step, torch.tensor(sum(len(batch.mask) for batch in step) * self.args.max_completion_length)
+        return step, torch.stack([count_denominator(batch.mask, self.args.aggregation) for batch in step]).sum()
 
     def _sample_and_score(self, prompt_batches: list[list[Prompt]]) -> list[MicroBatch]:
         args = self.args
@@ -92,14 +86,10 @@ class RolloutTrainer(BaseTrainer):
         seed = int(np.random.SeedSequence([args.seed, self.state.global_step]).generate_state(1)[0])
         with self.meter.timing("rollout"):
             prompts = [prompt for batch in prompt_batches for prompt in batch]
-            groups = iter(
-                self.sample(prompts, group_size=args.group_size, temperature=args.temperature, seed=seed)
-            )
+            groups = iter(self.sample(prompts, group_size=args.group_size, temperature=args.temperature, seed=seed))
             batches = [self._micro_batch(list(islice(groups, len(batch)))) for batch in prompt_batches]
         with self.meter.timing("score"):
-            self.meter.add_all(
-                describe([one for batch in batches for group in batch.groups for one in group])
-            )
+            self.meter.add_all(describe([one for batch in batches for group in batch.groups for one in group]))
         self.score(batches)
         return batches
 

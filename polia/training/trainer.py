@@ -56,9 +56,7 @@ class BaseTrainer(Trainer):
         loading.prepare_for_training(policy, freeze_vision=args.freeze_vision)
         policy.config.polia = asdict(self.encoder.settings)
         if not can_pack(config):
-            logger.warning(
-                "%s gets plain replay: its image and prompt run once per rollout.", config.model_type
-            )
+            logger.warning("%s gets plain replay: its image and prompt run once per rollout.", config.model_type)
         use_cache = getattr(policy.config, "use_cache", True)
         self.meter = Meter()
         super().__init__(
@@ -112,9 +110,7 @@ class BaseTrainer(Trainer):
             return train_rows, None
         train_rows, eval_rows = hold_out(train_rows, args.eval_share)
         if len(eval_rows) > 0:
-            logger.info(
-                "Training on %d rows, with %d held out for evaluation.", len(train_rows), len(eval_rows)
-            )
+            logger.info("Training on %d rows, with %d held out for evaluation.", len(train_rows), len(eval_rows))
             return train_rows, eval_rows
         if args.eval_on_start or args.load_best_model_at_end:
             raise PoliaError("there are no rows to evaluate on: give evaluation data, or raise eval_share")
@@ -166,19 +162,13 @@ class BaseTrainer(Trainer):
         self, eval_dataset: RowSource | None = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """Answers each row once, greedily, and scores the answers and the boxes."""
-        rows = (
-            self.eval_dataset
-            if eval_dataset is None
-            else self._screen(load_rows(eval_dataset), training=False)
-        )
+        rows = self.eval_dataset if eval_dataset is None else self._screen(load_rows(eval_dataset), training=False)
         if rows is None:
             raise PoliaError("there are no rows to evaluate on")
         meter, size = Meter(), self.args.per_device_eval_batch_size
         with meter.timing("total"):
             for start in range(0, len(rows), size):
-                prompts = self.encoder.encode_all(
-                    [rows[i] for i in range(start, min(start + size, len(rows)))]
-                )
+                prompts = self.encoder.encode_all([rows[i] for i in range(start, min(start + size, len(rows)))])
                 meter.add_all(describe([one for (one,) in self.sample(prompts, group_size=1, temperature=0)]))
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in meter.take().items()}
         self.log(dict(metrics))
@@ -194,14 +184,8 @@ class BaseTrainer(Trainer):
 
 def refuse_used_folder(folder: Path) -> None:
     log = folder / METRICS_FILE
-    if (
-        (log.is_file() and log.stat().st_size)
-        or (folder / "config.json").exists()
-        or any(folder.glob("checkpoint-*"))
-    ):
-        raise PoliaError(
-            f"{folder} already holds a run or a model; choose another output_dir, or resume that run"
-        )
+    if (log.is_file() and log.stat().st_size) or (folder / "config.json").exists() or any(folder.glob("checkpoint-*")):
+        raise PoliaError(f"{folder} already holds a run or a model; choose another output_dir, or resume that run")
 
 
 class _UpdateTimer(TrainerCallback):

@@ -27,9 +27,7 @@ def make_case(device, dtype=torch.float32, *, lengths=(7, 3, 0, 5), size=24, voc
         "ref_logprobs": logprobs + 0.5 * torch.randn(shape),
         "objective": PolicyObjective(kl_coef=0.05),
     } | options
-    return {
-        name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in case.items()
-    }
+    return {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in case.items()}
 
 
 def _logits(leaves):
@@ -38,13 +36,9 @@ def _logits(leaves):
 
 def _run(function, case, dtype, scale):
     leaves = {
-        name: case[name].detach().to(dtype or case[name].dtype).requires_grad_()
-        for name in LEAVES
-        if name in case
+        name: case[name].detach().to(dtype or case[name].dtype).requires_grad_() for name in LEAVES if name in case
     }
-    loss, logprobs, metrics = function(
-        leaves, {name: value for name, value in case.items() if name not in LEAVES}
-    )
+    loss, logprobs, metrics = function(leaves, {name: value for name, value in case.items() if name not in LEAVES})
     (loss * scale).backward()
     gradients = {f"{name}.grad": leaf.grad.double() / scale for name, leaf in leaves.items()}
     return {"loss": loss.detach(), "logprobs": logprobs.detach()} | metrics | gradients

@@ -36,17 +36,11 @@ class Compiler:
         if key in self.builds:
             return
         options, *description = self.kernel._pack_args(backend, keywords, bound, specialization, options)
-        compiled = triton.compile(
-            ASTSource(self.kernel, *description), target=self.target, options=vars(options)
-        )
+        compiled = triton.compile(ASTSource(self.kernel, *description), target=self.target, options=vars(options))
         with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
             file.write(compiled.asm["cubin"])
-            usage = subprocess.check_output(
-                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-            )
-        self.builds[key] = {
-            name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)
-        } | {
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        self.builds[key] = {name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)} | {
             "kernel": self.kernel.__name__,
             "wide_loads": bool(re.search(r"ld\.global[.\w:]*\.v4", compiled.asm["ptx"])),
             "aligned": bound["vocab"] % 16 == 0,
@@ -75,9 +69,7 @@ if __name__ == "__main__":
     builds = {}
     for name in ("score_kernel", "gradient_kernel"):
         setattr(
-            rows_triton,
-            name,
-            Compiler(getattr(rows_triton, name), GPUTarget("cuda", int(sys.argv[1]), 32), builds),
+            rows_triton, name, Compiler(getattr(rows_triton, name), GPUTarget("cuda", int(sys.argv[1]), 32), builds)
         )
     head.rows_torch = rows_triton
     launch_all((7, 3, 0, 5))

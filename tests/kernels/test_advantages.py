@@ -69,9 +69,7 @@ def ragged_batches(draw):
     rollouts = draw(st.lists(st.tuples(st.integers(0, prompts - 1), reward), max_size=10))
     boxes = []
     for rollout, (prompt, _) in enumerate(rollouts):
-        near = [box for box, one in zip(true_boxes, objects, strict=True) if one[0] == prompt] or [
-            [0, 0, 5, 5]
-        ]
+        near = [box for box, one in zip(true_boxes, objects, strict=True) if one[0] == prompt] or [[0, 0, 5, 5]]
         for box in draw(st.lists(st.sampled_from(near), max_size=4)):
             shifts = draw(st.tuples(*[st.sampled_from([0, 0, 0, 0, 1, -1, 0.5, 9])] * 4))
             boxes.append((rollout, [edge + shift for edge, shift in zip(box, shifts, strict=True)]))
@@ -110,11 +108,7 @@ def test_sets_that_differ_only_past_64_objects_are_told_apart(device):
 
 def test_only_a_proper_box_above_half_overlap_matches(device):
     boxes = [[0, 0, 10, 5], [0, 0, 10, 5.01], [10, 10, 0, 0], [0, 0, math.nan, 10], [0, 0, math.inf, 10]]
-    case = WORKED_EXAMPLE | {
-        "boxes": boxes,
-        "box_rollout": [0, 1, 2, 3, 3],
-        "true_boxes": [[0, 0, 10, 10]] * 2,
-    }
+    case = WORKED_EXAMPLE | {"boxes": boxes, "box_rollout": [0, 1, 2, 3, 3], "true_boxes": [[0, 0, 10, 10]] * 2}
     assert object_advantages(**tensors(case, device)).object.tolist() == [-1, 0, -1, -1, -1]
 
 
@@ -165,8 +159,7 @@ def test_a_bad_argument_is_named(name, values, device):
 @settings(max_examples=200)
 @given(
     members=st.lists(
-        st.tuples(st.floats(-100, 100, width=32) | st.just(math.nan), st.sampled_from([-5, 0, 3, 2**62])),
-        max_size=30,
+        st.tuples(st.floats(-100, 100, width=32) | st.just(math.nan), st.sampled_from([-5, 0, 3, 2**62])), max_size=30
     ),
     options=st.sampled_from([{"correction": 1, "eps": 1e-4}, {"correction": 0, "eps": 1e-6}]),
 )

@@ -15,9 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def run(*command, cwd=ROOT, **environment):
-    variables = {
-        name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"
-    } | environment
+    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | environment
     result = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout + result.stderr * (command[0] == "nvcc")
@@ -46,9 +44,7 @@ def test_cuda_code_compiles_without_warnings(tmp_path):
 def test_a_wheel_builds_with_no_torch_and_no_cuda(tmp_path):
     """pip's isolated build environment holds no torch."""
     source = tmp_path / "source"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "*.so", "build", "out", "runs", "*.egg-info")
-    )
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.so", "build", "out", "runs", "*.egg-info"))
     install = "pip", "install", "--no-deps", "--target", str(tmp_path / "site"), str(source)
     run(sys.executable, "-m", *install, CMAKE_ARGS="-DPOLIA_CUDA=OFF")
     program = (
@@ -57,3 +53,8 @@ def test_a_wheel_builds_with_no_torch_and_no_cuda(tmp_path):
         " k.group_normalize(torch.tensor([1., 3.]), torch.tensor([0, 0]), correction=0, eps=0).tolist())"
     )
     assert run(sys.executable, "-c", program, cwd=tmp_path / "site").strip() == "False False [-1.0, 1.0]"
+
+
+@pytest.mark.gpu
+def test_the_extension_runs_on_the_gpu_rather_than_through_the_cpu():
+    assert _native.cuda_is_usable()

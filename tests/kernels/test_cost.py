@@ -33,9 +33,7 @@ def test_policy_loss_passes(trained, passes):
 
 
 def test_tied_rollouts_take_one_pass_when_there_is_no_kl_term():
-    case = make_case(
-        "cpu", lengths=(6, 6), advantages=torch.tensor([1.0, 0]), spans=None, objective=PolicyObjective()
-    )
+    case = make_case("cpu", lengths=(6, 6), advantages=torch.tensor([1.0, 0]), spans=None, objective=PolicyObjective())
     case["hidden"].requires_grad_(), case["weight"].requires_grad_()
     assert count_passes(lambda: linear_policy_loss(**case).loss.backward(), case) == (3 + 1) / 2
 
@@ -49,11 +47,7 @@ def peak_bytes(work, device):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         work()
     changes = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return int(
-        torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())])
-        .cumsum(0)
-        .max()
-    )
+    return int(torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -3,14 +3,7 @@ import math
 import pytest
 import torch
 
-from polia_kernels import (
-    PolicyObjective,
-    Spans,
-    count_denominator,
-    linear_logprobs,
-    linear_policy_loss,
-    policy_loss,
-)
+from polia_kernels import PolicyObjective, Spans, count_denominator, linear_logprobs, linear_policy_loss, policy_loss
 from tests import reference
 from tests.kernels.cases import assert_agree, from_hidden, from_logits, in_float64, make_case
 
@@ -85,9 +78,7 @@ def test_fp16_gradients_survive_a_large_step_with_loss_scaling(device):
 @both_losses
 def test_a_rollout_may_have_more_spans_than_a_kernel_block(run, row_device):
     start = torch.randint(7, (100,))
-    spans = Spans(
-        torch.randint(2, (100,)), start, (start + torch.randint(4, (100,))).clamp_max(7), torch.randn(100)
-    )
+    spans = Spans(torch.randint(2, (100,)), start, (start + torch.randint(4, (100,))).clamp_max(7), torch.randn(100))
     case = make_case(row_device, spans=Spans(*(part.to(row_device) for part in spans)))
     assert_agree(run(case), in_float64(case))
 
@@ -99,9 +90,7 @@ def test_linear_logprobs_takes_any_upstream_gradient(dtype, row_device):
     upstream = torch.randn(mask.shape, device=row_device)
     ours = [case[name].clone().requires_grad_() for name in ("hidden", "weight", "bias")]
     exact = [leaf.detach().double().requires_grad_() for leaf in ours]
-    actual = linear_logprobs(
-        *ours[:2], case["token_ids"], mask, bias=ours[2], workspace_bytes=9000, **options
-    )
+    actual = linear_logprobs(*ours[:2], case["token_ids"], mask, bias=ours[2], workspace_bytes=9000, **options)
     distribution = reference.log_softmax(torch.nn.functional.linear(*exact), **options)
     expected = distribution.gather(-1, case["token_ids"][..., None])[..., 0] * mask
     actual.backward(upstream.masked_fill(~mask, math.nan))
@@ -117,8 +106,7 @@ def test_nothing_under_a_false_mask_has_any_effect(garbage, row_device):
     clean = make_case(row_device, **OPTIONS["per_token_advantages"])
     hidden = ~clean["mask"]
     dirty = clean | {
-        name: clean[name].masked_fill(hidden, garbage)
-        for name in ("advantages", "old_logprobs", "ref_logprobs")
+        name: clean[name].masked_fill(hidden, garbage) for name in ("advantages", "old_logprobs", "ref_logprobs")
     }
     dirty["token_ids"] = clean["token_ids"].masked_fill(hidden, -100)
     dirty["hidden"] = clean["hidden"].masked_fill(hidden[..., None], garbage)
@@ -132,9 +120,7 @@ def test_nothing_under_a_false_mask_has_any_effect(garbage, row_device):
 @pytest.mark.parametrize("length", [7, 0])
 @pytest.mark.parametrize("aggregation", ["sequence_mean", "token_mean"])
 def test_with_everything_masked_all_is_zero(run, length, aggregation, row_device):
-    case = make_case(
-        row_device, lengths=(length, 0), spans=None, objective=PolicyObjective(aggregation=aggregation)
-    )
+    case = make_case(row_device, lengths=(length, 0), spans=None, objective=PolicyObjective(aggregation=aggregation))
     case["mask"][:] = False
     assert not any(value.any() for value in run(case).values())
 
@@ -147,8 +133,7 @@ def test_micro_batches_add_up_to_the_whole_step(aggregation, device):
     expected = {"sequence_mean": 0.0, "sequence_sum": 1.0, "token_mean": 0.5}[aggregation]
     assert whole["loss"].item() == pytest.approx(expected, abs=torch.finfo(torch.float32).eps)
     split = [
-        {name: case[name][row : row + 1] for name in ("hidden", "token_ids", "mask", "advantages")}
-        for row in (0, 1)
+        {name: case[name][row : row + 1] for name in ("hidden", "token_ids", "mask", "advantages")} for row in (0, 1)
     ]
     denominator = sum(count_denominator(part["mask"], aggregation) for part in split)
     parts = [from_hidden(case | part, denominator=denominator) for part in split]
@@ -168,9 +153,7 @@ def test_temperature_and_minus_infinity_in_logits(row_device):
 
 @both_losses
 def test_an_excluded_id_with_a_huge_logit_gets_no_probability_and_no_gradient(run, row_device):
-    case = make_case(
-        row_device, bias=torch.zeros(157).index_fill(0, torch.tensor([3]), 500), excluded_ids=[3]
-    )
+    case = make_case(row_device, bias=torch.zeros(157).index_fill(0, torch.tensor([3]), 500), excluded_ids=[3])
     actual = run(case)
     assert_agree(actual, in_float64(case))
     assert actual["bias.grad"][3] == 0
@@ -179,9 +162,7 @@ def test_an_excluded_id_with_a_huge_logit_gets_no_probability_and_no_gradient(ru
 @both_losses
 @pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_an_overflowing_ratio_or_kl_with_no_weight_is_harmless(run, row_device):
-    case = make_case(
-        row_device, advantages=torch.tensor([1.0, 0, 0, 0]), spans=None, objective=PolicyObjective()
-    )
+    case = make_case(row_device, advantages=torch.tensor([1.0, 0, 0, 0]), spans=None, objective=PolicyObjective())
     case["old_logprobs"][:], case["ref_logprobs"][:] = -200, 200
     actual = run(case)
     assert actual["loss"].item() == pytest.approx(-1.2 / 3)
@@ -201,10 +182,7 @@ def test_policy_loss_reads_sliced_logits_and_leaves_them_unchanged(dtype, row_de
 
 def test_strided_hidden_states_and_weight(device):
     case = make_case(device)
-    strided = {
-        name: case[name].transpose(0, -1).contiguous().transpose(0, -1)
-        for name in ("hidden", "weight", "mask")
-    }
+    strided = {name: case[name].transpose(0, -1).contiguous().transpose(0, -1) for name in ("hidden", "weight", "mask")}
     assert_agree(from_hidden(case | strided), in_float64(case))
 
 
