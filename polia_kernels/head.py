@@ -187,6 +187,8 @@ def _scale(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     out = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
     if gradient.is_cuda:
         return torch.mul(gradient, factor, out=out)
+    if factor.dim() == 0 and factor == 1:  # the usual case, and free to find out on a CPU
+        return out.copy_(gradient)
     # A CPU converts whole operands before it multiplies, so it takes a few rows at a time.
     count = gradient.shape[:-1].numel()
     matrices = (tensor.reshape(count, gradient.shape[-1]) for tensor in (gradient, out))

@@ -17,7 +17,7 @@ _FLOOR = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _load_logits(row: tl.tensor, columns: tl.tensor, excluded: tl.tensor, vocab: tl.tensor) -> tl.tensor:
+def _load_logits(row: tl.tensor, columns: tl.tensor, excluded: tl.tensor, vocab: tl.constexpr) -> tl.tensor:
     inside = columns < vocab
     logits = tl.load(row + columns, mask=inside, other=float("-inf")).to(tl.float32)
     if excluded is not None:
@@ -27,7 +27,7 @@ def _load_logits(row: tl.tensor, columns: tl.tensor, excluded: tl.tensor, vocab:
 
 @triton.jit
 def _softmax_statistics(
-    row: tl.tensor, excluded: tl.tensor, vocab: tl.tensor, coldness: tl.tensor, BLOCK: tl.constexpr
+    row: tl.tensor, excluded: tl.tensor, vocab: tl.constexpr, coldness: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One sweep. Returns the top logit, log sum exp(z) and the entropy, for z = (logit - top) * coldness."""
     # Each lane keeps its own running statistics, so the loop needs no reduction across threads.
@@ -56,7 +56,7 @@ def _write_gradient(
     row: tl.tensor,
     out: tl.tensor,
     excluded: tl.tensor,
-    vocab: tl.tensor,
+    vocab: tl.constexpr,
     coldness: tl.tensor,
     token: tl.tensor,
     token_logit: tl.tensor,
@@ -66,10 +66,9 @@ def _write_gradient(
 ) -> None:
     """One sweep. Stores factor * (one_hot - softmax); `out` may be `row` itself."""
     tl.debug_barrier()  # every thread must hold token_logit before any overwrites it
-    blocks = tl.cdiv(vocab, BLOCK)
-    for index in range(0, blocks):
+    for done in range(0, vocab, BLOCK):
         # Backwards: the end of the row is what an earlier sweep left in the cache.
-        columns = (blocks - 1 - index) * BLOCK + tl.arange(0, BLOCK)
+        columns = (vocab - 1) // BLOCK * BLOCK - done + tl.arange(0, BLOCK)
         logits = _load_logits(row, columns, excluded, vocab)
         softmax = tl.exp((logits - token_logit) * coldness + logprob)
         gradient = factor * (tl.where(columns == token, 1.0, 0.0) - softmax)
@@ -100,7 +99,7 @@ def _row_of(
     rollout_rest: tl.tensor,
     row_stride: tl.tensor,
     position: tl.tensor,
-    vocab: tl.tensor,
+    vocab: tl.constexpr,
     length: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -124,7 +123,7 @@ def score_kernel(
     positions: tl.tensor,
     token_ids: tl.tensor,
     excluded: tl.tensor,
-    vocab: tl.tensor,
+    vocab: tl.constexpr,
     length: tl.tensor,
     coldness: tl.tensor,
     scores: tl.tensor,
@@ -193,7 +192,7 @@ def gradient_kernel(
     positions: tl.tensor,
     token_ids: tl.tensor,
     excluded: tl.tensor,
-    vocab: tl.tensor,
+    vocab: tl.constexpr,
     length: tl.tensor,
     coldness: tl.tensor,
     logprobs: tl.tensor,

@@ -42,7 +42,8 @@ def boxy_model(family="qwen3_vl"):
     # One hidden dimension is held high, and the head reads it as a bias.
     model.get_input_embeddings().weight.data[:, 0] = 6
     model.lm_head.weight.data[:, 0] = 0
-    model.lm_head.weight.data[favoured, 0] = 1.3
+    model.lm_head.weight.data[favoured] *= 0.3
+    model.lm_head.weight.data[favoured, 0] = torch.tensor([1.4] * len(BOXES) + [1.55])
     return model, processor
 
 
@@ -158,14 +159,14 @@ def expected_gradient(trainer, groups, *, current, old, initial):
         {"aggregation": "token_mean", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 1},
         {"omega": 0.0, "kl_coef": 0.0},
         {"extrinsic_weight": 0.0, "omega": -2.0},
-        {"unmatched_penalty": 0.5, "mask_truncated": True, "max_completion_length": 7, "group_size": 32},
+        {"unmatched_penalty": 0.5, "mask_truncated": True, "group_size": 24},
         {"updates_per_batch": 2, "clip_low": 0.05, "clip_high": 0.1},
         {"updates_per_batch": 2, "kl_target": "old", "kl_coef": 2.0},
     ],
     ids=str,
 )
 def test_each_steps_gradient_is_algorithm_one(tmp_path, settings, device):
-    settings = {"group_size": 10, "use_cpu": device.type == "cpu", "train_sampling_strategy": "sequential"} | settings
+    settings = {"group_size": 16, "use_cpu": device.type == "cpu", "train_sampling_strategy": "sequential"} | settings
     trainer = make_trainer(tmp_path, rows=ROWS * 2, **settings)
     trainer.train()
     weights = trainer.recorder.weights

@@ -1,7 +1,6 @@
 """Opens an image as a person would see it: upright, and in 8-bit RGB."""
 
 import io
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,6 @@ MAX_IMAGE_PIXELS = 80_000_000
 
 ImageSource = Path | bytes | Image.Image
 Size = tuple[int, int]  # width, height
-
-# Refused below, with a better message.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def load_image(source: ImageSource) -> Image.Image:

@@ -146,7 +146,11 @@ def _parse_box(entry: object) -> Box:
 
 
 def _is_coordinate(value: object) -> bool:
-    return isinstance(value, int | float | np.number) and not isinstance(value, bool) and bool(abs(value) < 1e18)
+    return (
+        isinstance(value, int | float | np.integer | np.floating)
+        and not isinstance(value, bool)
+        and bool(-1e18 < value < 1e18)
+    )
 
 
 def is_proper(box: Box) -> bool:

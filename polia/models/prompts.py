@@ -1,7 +1,6 @@
 """Turns a row into the tokens and pixels that a model reads."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, get_args
 
 from PIL import Image
@@ -82,7 +81,7 @@ class PromptEncoder:
         limit_pixels = family_of(config).limit_pixels
         if limit_pixels is not None and self.settings.max_pixels is not None:
             limit_pixels(processor.image_processor, self.settings.min_pixels, self.settings.max_pixels)
-        self._tokens_added_by = cache(self._count_added_tokens)
+        self._added_tokens: dict[tuple[Size, ...], int] = {}
 
     def encode(self, row: Row) -> Prompt:
         images = [load_image(source) for source in row.images]
@@ -98,10 +97,12 @@ class PromptEncoder:
         text = self._render(row.question, len(sizes))
         return len(self.vocabulary.encode(text)) + self._tokens_added_by(tuple(sizes))
 
-    def _count_added_tokens(self, sizes: tuple[Size, ...]) -> int:
-        text = self._render("?", len(sizes))
-        segment = self._process(text, [Image.new("RGB", size) for size in sizes])
-        return len(segment.token_ids) - len(self.vocabulary.encode(text))
+    def _tokens_added_by(self, sizes: tuple[Size, ...]) -> int:
+        if sizes not in self._added_tokens:
+            text = self._render("?", len(sizes))
+            segment = self._process(text, [Image.new("RGB", size) for size in sizes])
+            self._added_tokens[sizes] = len(segment.token_ids) - len(self.vocabulary.encode(text))
+        return self._added_tokens[sizes]
 
     def _render(self, question: str, image_count: int) -> str:
         text = self.vocabulary.as_text(f"{question}\n{self.settings.instruction}".strip())

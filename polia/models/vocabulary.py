@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -38,7 +37,7 @@ class Vocabulary:
         # Some decoders drop the space at the start of a text, so a token is decoded after another one.
         self._anchor = self.encode("a")
         self._anchor_length = len(self.decode(self._anchor))
-        self.piece = cache(self._piece)
+        self._pieces: dict[int, str] = {}
 
     def as_text(self, text: str) -> str:
         """Puts a zero-width space into anything that spells a control token, so that it stays text."""
@@ -50,6 +49,8 @@ class Vocabulary:
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _piece(self, token_id: int) -> str:
+    def piece(self, token_id: int) -> str:
         """The text of one token. Part of a multi-byte character reads as U+FFFD."""
-        return self.decode([*self._anchor, token_id])[self._anchor_length :]
+        if token_id not in self._pieces:
+            self._pieces[token_id] = self.decode([*self._anchor, token_id])[self._anchor_length :]
+        return self._pieces[token_id]

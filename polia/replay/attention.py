@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import embedding
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -16,6 +17,8 @@ Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None], Tensor]
 _NAME = "polia"
 # Fused attention kernels copy a mask whose rows are not a multiple of this long.
 KEY_ALIGNMENT = 8
+# Not cuDNN, which builds a plan for each new shape; here the shapes change at every step.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _dispatch(
@@ -25,7 +28,8 @@ def _dispatch(
     if attend is None:
         return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
     # Under autocast the rotary embedding leaves queries and keys in fp32.
-    return attend(layer, query.to(value.dtype), key.to(value.dtype), value, options.get("scaling")), None
+    with sdpa_kernel(_BACKENDS):
+        return attend(layer, query.to(value.dtype), key.to(value.dtype), value, options.get("scaling")), None
 
 
 AttentionInterface.register(_NAME, _dispatch)

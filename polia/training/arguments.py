@@ -17,6 +17,7 @@ from transformers import HfArgumentParser, TrainingArguments
 from ..data.sources import Rows, load_rows, read_text
 from ..errors import PoliaError
 from .config import option
+from .trainer import refuse_used_folder
 
 
 @dataclass
@@ -81,6 +82,8 @@ def parse_settings(command: str, arguments: Sequence[str], inputs: type, config:
         raise PoliaError(str(error)) from None
     if unknown:
         raise PoliaError(f"unknown option {unknown[0]}{_suggestion(unknown[0].lstrip('-'), names)}")
+    if not settings[1].resume_from_checkpoint:
+        refuse_used_folder(Path(settings[1].output_dir))  # now, not after the data and the model have loaded
     return settings[0], settings[1]
 
 

@@ -78,8 +78,10 @@ class MetricsFile(TrainerCallback):
         with (Path(args.output_dir) / METRICS_FILE).open(mode, encoding="utf-8") as file:
             for entry in entries:
                 # JSON has no NaN or infinity.
-                finite = {name: value if math.isfinite(value) else None for name, value in entry.items()}
-                file.write(json.dumps({"step": entry["step"]} | finite) + "\n")
+                broken = [
+                    name for name, value in entry.items() if isinstance(value, float) and not math.isfinite(value)
+                ]
+                file.write(json.dumps({"step": entry["step"]} | entry | dict.fromkeys(broken)) + "\n")
 
 
 class Progress(ProgressCallback):
