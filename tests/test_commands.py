@@ -38,7 +38,8 @@ def test_a_recipe_as_people_type_it_and_flags_that_override_it(tmp_path):
     lines += ["omega: -1", "mask_truncated: yes", "max_pixels:", "group_size: 4", "instruction: '--be brief'"]
     lines += ["max_prompt_length: 25_000", "lr_scheduler_kwargs: {num_cycles: 2}"]
     (tmp_path / "r.yaml").write_text("\ufeff" + "\r\n".join(lines), encoding="utf-8")
-    inputs, config = parse("--group_size", 6, "--recipe", tmp_path / "r.yaml")
+    inputs, config = parse("--group_size", 6, "--bf16", "--recipe", tmp_path / "r.yaml")
+    assert config.bf16
     assert (inputs.data, config.learning_rate, config.eval_strategy) == (["my rows.jsonl"], 2e-6, "no")
     assert (config.omega, config.mask_truncated, config.group_size, config.instruction) == (-1, True, 6, "--be brief")
     assert (config.max_prompt_length, config.lr_scheduler_kwargs) == (25_000, {"num_cycles": 2})

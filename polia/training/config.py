@@ -40,7 +40,10 @@ class TrainingConfig(TrainingArguments):
     eval_share: float = option(0.05, "With no evaluation data, hold out this share of the rows, up to 256.")
     freeze_vision: bool = option(False, "Do not train the vision tower.")
 
-    bf16: bool | None = option(None, "Compute in bf16 over fp32 weights. By default, on a GPU that has it.")
+    bf16: bool | None = field(
+        default=None,
+        metadata={"help": "Compute in bf16 over fp32 weights. By default, on a GPU.", "nargs": "?", "const": True},
+    )
     per_device_train_batch_size: int = option(1, "Prompts per micro-batch, each with its whole group.")
     per_device_eval_batch_size: int = option(16, "Prompts per batch of evaluation.")
     num_train_epochs: float = option(1.0, "Passes over the training rows.")
