@@ -18,7 +18,7 @@ _DTYPES: dict[Kind, tuple[tuple[torch.dtype, ...], str]] = {
 
 
 def check_tensor(
-    name: str, tensor: Tensor, kind: Kind, shape: tuple[int | str, ...], device: torch.device | None = None
+    name: str, tensor: object, kind: Kind, shape: tuple[int | str, ...], device: torch.device | None = None
 ) -> None:
     """A string in `shape` stands for a dimension of any size."""
     if not isinstance(tensor, Tensor):

@@ -16,7 +16,7 @@ _ROW_TILE = 128
 
 
 def row_step(tensor: Tensor) -> ModuleType:
-    """The module that provides `score_rows` and `gradient_rows` on this tensor's device."""
+    """The module that provides the row step on this tensor's device."""
     if not tensor.is_cuda:
         return rows_torch
     from . import rows_triton
@@ -24,16 +24,20 @@ def row_step(tensor: Tensor) -> ModuleType:
     return rows_triton
 
 
-def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int | None) -> torch.dtype:
+def check_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int | None, prefix: str = ""
+) -> torch.dtype:
     """Checks the head's arguments, and returns the dtype that the products' operands take."""
-    check_tensor("hidden", hidden, "float", ("B", "T", "H"))
-    check_tensor("weight", weight, "float", ("V", hidden.shape[2]), hidden.device)
+    check_tensor(f"{prefix}hidden", hidden, "float", ("B", "T", "H"))
+    check_tensor(f"{prefix}weight", weight, "float", ("V", hidden.shape[2]), hidden.device)
     if bias is not None:
-        check_tensor("bias", bias, "float", (weight.shape[0],), hidden.device)
+        check_tensor(f"{prefix}bias", bias, "float", (weight.shape[0],), hidden.device)
     if workspace_bytes is not None and not workspace_bytes > 0:
         raise ValueError(f"workspace_bytes must be above 0, not {workspace_bytes}")
     if not torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != weight.dtype:
-        raise TypeError(f"hidden is {hidden.dtype} but weight is {weight.dtype}; cast one, or use autocast")
+        raise TypeError(
+            f"{prefix}hidden is {hidden.dtype} but {prefix}weight is {weight.dtype}; cast one, or use autocast"
+        )
     return compute_dtype(weight)
 
 
@@ -70,19 +74,19 @@ class Head:
         return out if self.bias is None else out.add_(self.bias)
 
     def chunks(
-        self, hidden: Tensor, positions: Tensor, workspace_bytes: int | None, *, with_gradient: bool
+        self, hidden: Tensor, positions: Tensor, workspace_bytes: int | None, *, with_gradient: bool, beside: int = 0
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
         """Yields each chunk's positions [n], states [n, H], logits [n, V] and room for their gradient.
 
-        Every chunk reuses the same memory.
+        Every chunk reuses the same memory. `beside` is the bytes per row that the caller needs as well.
         """
         if len(positions) == 0:
             return
-        vocab, length = len(self.weight), hidden.shape[1]
+        vocab = len(self.weight)
         in_place = self.dtype == torch.float32
         # A half-precision gradient has its own buffer, and on a CPU an upcast copy as well.
         logit_bytes = 4 if in_place or not with_gradient else 6 if hidden.is_cuda else 10
-        row_bytes = logit_bytes * vocab + 16 * hidden.shape[2]
+        row_bytes = logit_bytes * vocab + 16 * hidden.shape[2] + beside
         budget = workspace_bytes or _DEFAULT_WORKSPACE_BYTES[hidden.device.type]
         rows = _chunk_rows(len(positions), max(1, budget // row_bytes))
 
@@ -91,9 +95,14 @@ class Head:
         if with_gradient:
             gradient = logits if in_place else torch.empty_like(logits, dtype=self.dtype)
         for own in positions.split(rows):
-            states = hidden[own // length, own % length]
+            states = states_at(hidden, own)
             room = None if gradient is None else gradient[: len(own)]
             yield own, states, self.logits(states, logits[: len(own)]), room
+
+
+def states_at(hidden: Tensor, positions: Tensor) -> Tensor:
+    """[B, T, H] -> [n, H], whatever the strides."""
+    return hidden[positions // hidden.shape[1], positions % hidden.shape[1]]
 
 
 def _chunk_rows(total: int, most: int) -> int:

@@ -1,4 +1,4 @@
-"""What a policy loss optimises, and how its tokens are averaged."""
+"""What a loss optimises, and how its tokens are averaged."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
@@ -36,13 +36,36 @@ class PolicyObjective:
     kl_target: KlTarget = "reference"
 
     def __post_init__(self) -> None:
-        for name in ("clip_low", "clip_high", "kl_coef"):
-            if not getattr(self, name) >= 0:
-                raise ValueError(f"{name} must be 0 or more, not {getattr(self, name)}")
-        if self.aggregation not in _AGGREGATIONS:
-            raise ValueError(f"aggregation must be one of {_AGGREGATIONS}, not {self.aggregation!r}")
+        _check_objective(self, "clip_low", "clip_high", "kl_coef")
         if self.kl_target not in _KL_TARGETS:
             raise ValueError(f"kl_target must be one of {_KL_TARGETS}, not {self.kl_target!r}")
+
+
+@dataclass(frozen=True)
+class DistillObjective:
+    """The clipped surrogate with `A = -gate * clip(logp - teacher, -gap_clip, gap_clip)`, detached.
+
+    `log(rho)` is kept within 20, and where `A < 0` the loss is at most `-dual_clip * A`.
+    """
+
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    dual_clip: float = 3.0
+    gap_clip: float = 10.0
+    aggregation: Aggregation = "sequence_mean"
+
+    def __post_init__(self) -> None:
+        _check_objective(self, "clip_low", "clip_high", "gap_clip")
+        if not self.dual_clip > 1:
+            raise ValueError(f"dual_clip must be above 1, not {self.dual_clip}")
+
+
+def _check_objective(objective: PolicyObjective | DistillObjective, *not_negative: str) -> None:
+    for name in not_negative:
+        if not getattr(objective, name) >= 0:
+            raise ValueError(f"{name} must be 0 or more, not {getattr(objective, name)}")
+    if objective.aggregation not in _AGGREGATIONS:
+        raise ValueError(f"aggregation must be one of {_AGGREGATIONS}, not {objective.aggregation!r}")
 
 
 def count_denominator(mask: Tensor, aggregation: Aggregation) -> Tensor:

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .tokens import GAIN, Scores, Surrogate, Targets
+from .tokens import GAIN, SERIES_RANGE, Scores, Surrogate, Targets
 
 # Rows are taken a few at a time, so that all sweeps after the first hit the cache.
 _BLOCK_ELEMENTS = 1 << 19
@@ -57,6 +58,48 @@ def gradient_rows(
         _store(gradient, block, positions, softmax)
 
 
+def divergence_rows(
+    logits: Tensor,
+    teacher_logits: Tensor,
+    positions: Tensor,
+    targets: Targets,
+    gates: Tensor,
+    scores: Tensor,
+    gradient: Tensor | None,
+) -> None:
+    """Scores `gate * KL(student || teacher)` on a chunk, and fills `gradient` with GAIN * d KL / d logit.
+
+    With `v` the gap between the two models' logits, less its mean under the student's `p`, the gradient is
+    `p * v` and the KL is `log(1 + sum p * (exp(-v) - 1 + v))`. No term of that sum is negative, so nothing
+    cancels when the models nearly agree. Columns that the teacher lacks are among the excluded ids.
+    """
+    fields = logits.new_empty((3, len(positions)))
+    for block, rows, tokens in _blocks(logits, positions, targets):
+        teacher = pad(teacher_logits[block], (0, rows.shape[1] - teacher_logits.shape[1]))
+        if targets.excluded_ids is not None:
+            teacher.index_fill_(1, targets.excluded_ids, -torch.inf)
+        # Measured from the sampled token, so that an offset between the models costs no digits.
+        student = _tempered(rows, rows.gather(1, tokens), targets)
+        teacher.sub_(teacher.gather(1, tokens))
+        gaps = _without_excluded(student - teacher, targets)
+        normalizer, teacher_normalizer = (x.logsumexp(dim=1, keepdim=True) for x in (student, teacher))
+        log_p = student.sub_(normalizer)
+        p = _exp(log_p, targets)
+        mean_gap = (p * gaps).sum(dim=1, keepdim=True)
+        v = gaps.sub_(mean_gap)
+        series = v * v * (1 / 2 - v * (1 / 6 - v * (1 / 24 - v * (1 / 120 - v * (1 / 720 - v / 5040)))))
+        tilted = teacher.add_(mean_gap - normalizer).exp_()  # p * exp(-v), also where p is too small to hold
+        excess = torch.where(v.abs() < SERIES_RANGE, p * series, tilted + p * (v - 1)).sum(dim=1, keepdim=True)
+        direct = mean_gap - normalizer + teacher_normalizer
+        entropy = -(p * log_p).sum(dim=1, keepdim=True)
+        fields[:, block] = torch.cat([-normalizer, entropy, torch.where(direct > 1, direct, excess.log1p())], dim=1).T
+        if gradient is not None:
+            gradient[block] = v.mul_(p).mul_(GAIN)
+    logprob, entropy, kl = fields
+    gate = gates.take(positions)
+    scores.view(-1, len(Scores._fields))[positions, :5] = torch.stack([logprob, entropy, gate * kl, gate, kl], dim=1)
+
+
 def _blocks(logits: Tensor, positions: Tensor, targets: Targets) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yields a slice of the positions, fp32 logits [n, V] that may be overwritten, and token ids [n, 1]."""
     size = max(2, _BLOCK_ELEMENTS // logits.shape[-1])
@@ -76,7 +119,10 @@ def _tempered(rows: Tensor, origin: Tensor, targets: Targets) -> Tensor:
 
 
 def _exp(exponents: Tensor, targets: Targets) -> Tensor:
-    values = exponents.clamp_min_(_LOWEST_EXPONENT).exp()
+    return _without_excluded(exponents.clamp_min_(_LOWEST_EXPONENT).exp(), targets)
+
+
+def _without_excluded(values: Tensor, targets: Targets) -> Tensor:
     return values if targets.excluded_ids is None else values.index_fill_(1, targets.excluded_ids, 0.0)
 
 
@@ -90,13 +136,19 @@ def _store(gradient: Tensor, block: slice, positions: Tensor, rows: Tensor) -> N
 def _surrogate(logprobs: Tensor, positions: Tensor, surrogate: Surrogate) -> list[Tensor]:
     """The loss, its slope, the KL estimate and whether the ratio was clipped, each [N]."""
     advantage = surrogate.advantages.take(positions) + _span_bonus(positions, surrogate)
+    gap = None
+    if surrogate.teacher_logprobs is not None:
+        gap = logprobs - surrogate.teacher_logprobs.take(positions)
+        advantage = -advantage * gap.clamp(-surrogate.gap_clip, surrogate.gap_clip)
     log_ratio = torch.zeros_like(logprobs)
     if surrogate.old_logprobs is not None:
         log_ratio = logprobs - surrogate.old_logprobs.take(positions)
-    ratio = torch.where(advantage == 0, 1.0, log_ratio.exp())
-    bound = torch.where(advantage > 0, 1 + surrogate.clip_high, 1 - surrogate.clip_low)
-    clipped = torch.where(advantage > 0, ratio > bound, ratio < bound)
-    loss = -advantage * torch.where(clipped, bound, ratio)
+    limit = surrogate.log_ratio_clip
+    ratio = torch.where(advantage == 0, 1.0, log_ratio.clamp(-limit, limit).exp())
+    lowest = torch.where(advantage > 0, 0.0, 1 - surrogate.clip_low)
+    highest = torch.where(advantage > 0, 1 + surrogate.clip_high, surrogate.dual_clip)
+    clipped = (ratio < lowest) | (ratio > highest) | (log_ratio.abs() > limit)
+    loss = -advantage * ratio.clamp(lowest, highest)
     slope = torch.where(clipped, 0.0, loss)
 
     k = torch.zeros_like(logprobs)
@@ -108,7 +160,7 @@ def _surrogate(logprobs: Tensor, positions: Tensor, surrogate: Surrogate) -> lis
     if surrogate.kl_coef != 0:
         loss = loss + surrogate.kl_coef * (growth - k)
         slope = slope + surrogate.kl_coef * (growth if surrogate.kl_to_old else -growth)
-    return [loss, slope, growth - k, clipped.float()]
+    return [loss, slope, growth - k if gap is None else gap, clipped.float()]
 
 
 def _span_bonus(positions: Tensor, surrogate: Surrogate) -> Tensor:

@@ -1,4 +1,4 @@
-"""Turns the arguments of a policy loss into the record that a row step reads."""
+"""Turns the arguments of a loss into the record that a row step reads."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,28 @@ import torch
 from torch import Tensor
 
 from .checks import check_tensor
-from .objective import PolicyObjective, Spans
+from .objective import DistillObjective, PolicyObjective, Spans
 from .tokens import Surrogate, raise_first
 
-# A custom op takes no records, so a surrogate crosses into one as its tensors and its numbers.
+# A custom op takes no records, so a surrogate crosses into one as its tensors and its numbers, in order.
 FlatSurrogate = tuple[list[Tensor | None], list[float]]
 
+_NO_CLIP = float("inf")
+_DISTILL_LOG_RATIO_CLIP = 20.0
 
-def flatten_surrogate(
+
+def per_token(name: str, values: Tensor | None, mask: Tensor, *, or_per_rollout: bool = False) -> Tensor | None:
+    """Checks `values`, and returns them as a constant fp32 [B, T]."""
+    if values is None and not or_per_rollout:
+        return None
+    shape = mask.shape[0], mask.shape[1]
+    per_rollout = or_per_rollout and isinstance(values, Tensor) and values.dim() == 1
+    check_tensor(name, values, "number", shape[:1] if per_rollout else shape, mask.device)
+    assert values is not None
+    return (values[:, None].expand(shape) if per_rollout else values).detach().float().contiguous()
+
+
+def policy_surrogate(
     mask: Tensor,
     advantages: Tensor,
     spans: Spans | None,
@@ -21,14 +35,7 @@ def flatten_surrogate(
     ref_logprobs: Tensor | None,
     objective: PolicyObjective,
 ) -> FlatSurrogate:
-    """Checks all that can be checked without reading a tensor. The tensors are constants of the loss."""
-    shape, device = (mask.shape[0], mask.shape[1]), mask.device
-    per_rollout = isinstance(advantages, Tensor) and advantages.dim() == 1
-    check_tensor("advantages", advantages, "number", shape[:1] if per_rollout else shape, device)
-    for name, logprobs in (("old_logprobs", old_logprobs), ("ref_logprobs", ref_logprobs)):
-        if logprobs is not None:
-            check_tensor(name, logprobs, "number", shape, device)
-
+    """Checks all that can be checked without reading a tensor."""
     kl_to_old = objective.kl_target == "old"
     if kl_to_old and old_logprobs is None:
         raise ValueError('kl_target "old" needs old_logprobs: against the current policy its gradient is zero')
@@ -37,28 +44,46 @@ def flatten_surrogate(
     if not kl_to_old and objective.kl_coef != 0 and ref_logprobs is None:
         raise ValueError(f"kl_coef is {objective.kl_coef}, which needs ref_logprobs")
 
-    per_token = (advantages[:, None].expand(shape) if per_rollout else advantages, old_logprobs, ref_logprobs)
-    tensors = [None if values is None else values.detach().float().contiguous() for values in per_token]
+    tensors = [
+        per_token("advantages", advantages, mask, or_per_rollout=True),
+        per_token("old_logprobs", old_logprobs, mask),
+        per_token("ref_logprobs", ref_logprobs, mask),
+        None,
+    ]
     if spans is not None:
         row, start, stop, value = spans
-        check_tensor("spans.row", row, "integer", ("S",), device)
-        check_tensor("spans.start", start, "integer", (row.shape[0],), device)
-        check_tensor("spans.stop", stop, "integer", (row.shape[0],), device)
-        check_tensor("spans.value", value, "number", (row.shape[0],), device)
+        check_tensor("spans.row", row, "integer", ("S",), mask.device)
+        check_tensor("spans.start", start, "integer", (row.shape[0],), mask.device)
+        check_tensor("spans.stop", stop, "integer", (row.shape[0],), mask.device)
+        check_tensor("spans.value", value, "number", (row.shape[0],), mask.device)
         tensors += [row.long(), start.long(), stop.long(), value.detach().float()]
-    numbers = (objective.clip_low, objective.clip_high, objective.kl_coef, kl_to_old)
-    return tensors, [float(number) for number in numbers]
+    clips = objective.clip_low, objective.clip_high, _NO_CLIP, _NO_CLIP, _NO_CLIP
+    return tensors, [float(number) for number in (*clips, objective.kl_coef, kl_to_old)]
+
+
+def distill_surrogate(
+    mask: Tensor,
+    gate: Tensor,
+    old_logprobs: Tensor | None,
+    teacher_logprobs: Tensor | None,
+    objective: DistillObjective,
+) -> FlatSurrogate:
+    tensors = [
+        per_token("gate", gate, mask, or_per_rollout=True),
+        per_token("old_logprobs", old_logprobs, mask),
+        None,
+        per_token("teacher_logprobs", teacher_logprobs, mask),
+    ]
+    clips = objective.clip_low, objective.clip_high, objective.dual_clip, _DISTILL_LOG_RATIO_CLIP, objective.gap_clip
+    return tensors, [float(number) for number in (*clips, 0, False)]
 
 
 def build_surrogate(tensors: Sequence[Tensor | None], numbers: Sequence[float]) -> Surrogate:
-    advantages, old_logprobs, ref_logprobs = tensors[:3]
+    advantages = tensors[0]
     assert advantages is not None
-    spans = [tensor for tensor in tensors[3:] if tensor is not None and len(tensor) > 0]
-    offsets, bounds, values = _index_spans(Spans(*spans), *advantages.shape) if spans else (None, None, None)
-    clip_low, clip_high, kl_coef, kl_to_old = numbers
-    return Surrogate(
-        advantages, old_logprobs, ref_logprobs, offsets, bounds, values, clip_low, clip_high, kl_coef, bool(kl_to_old)
-    )
+    spans = [tensor for tensor in tensors[4:] if tensor is not None and len(tensor) > 0]
+    indexed = _index_spans(Spans(*spans), *advantages.shape) if spans else (None, None, None)
+    return Surrogate._make([*tensors[:4], *indexed, *numbers[:-1], bool(numbers[-1])])
 
 
 def _index_spans(spans: Spans, rollouts: int, length: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,6 +11,8 @@ from .checks import check_tensor
 # A logit gradient is stored as GAIN * (one_hot - softmax), and scaled only after it has been rounded.
 # The gain keeps probabilities down to 2e-10 from flushing to zero in fp16.
 GAIN = 256.0
+# Below this size, exp(-v) - 1 + v is taken from its series.
+SERIES_RANGE = 0.35
 
 ExcludedIds = Tensor | Sequence[int] | None
 
@@ -27,14 +29,18 @@ class Targets(NamedTuple):
 class Surrogate(NamedTuple):
     """The clipped objective. Spans are sorted by row; those of row b are span_offsets[b : b + 2]."""
 
-    advantages: Tensor  # [B, T] fp32
+    advantages: Tensor  # [B, T] fp32; with a teacher, the gate
     old_logprobs: Tensor | None  # [B, T] fp32
     ref_logprobs: Tensor | None  # [B, T] fp32
+    teacher_logprobs: Tensor | None  # [B, T] fp32
     span_offsets: Tensor | None  # [B + 1] int64
     span_bounds: Tensor | None  # [S, 2] int64
     span_values: Tensor | None  # [S] fp32
     clip_low: float
     clip_high: float
+    dual_clip: float
+    log_ratio_clip: float
+    gap_clip: float
     kl_coef: float
     kl_to_old: bool
 
@@ -45,7 +51,7 @@ class Scores(NamedTuple):
     logprob: Tensor
     entropy: Tensor
     loss: Tensor
-    slope: Tensor  # d loss / d logprob
+    slope: Tensor  # multiplies the stored logit gradient; for a surrogate it is d loss / d logprob
     kl: Tensor
     clipped: Tensor
 

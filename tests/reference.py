@@ -49,13 +49,58 @@ def policy_loss(
         kl = torch.zeros_like(ratio)
     losses = -torch.minimum(plain, clipped) + objective.kl_coef * kl
 
+    return _summary(losses, distribution, logprobs, kl, clipped < plain, mask, objective.aggregation, denominator)
+
+
+def _summary(losses, distribution, logprobs, kl, clipped, mask, aggregation, denominator):
     rollouts = [row[keep] for row, keep in zip(losses, mask, strict=True) if keep.any()]
-    total = sum(row.mean() if objective.aggregation == "sequence_mean" else row.sum() for row in rollouts)
+    total = sum(row.mean() if aggregation == "sequence_mean" else row.sum() for row in rollouts)
     if denominator is None:
-        denominator = mask.sum() if objective.aggregation == "token_mean" else len(rollouts)
+        denominator = mask.sum() if aggregation == "token_mean" else len(rollouts)
     entropy = torch.special.entr(distribution.detach().exp()).sum(-1)
-    metrics = {"entropy": entropy, "kl": kl.detach(), "clip_share": (clipped < plain).double()}
+    metrics = {"entropy": entropy, "kl": kl.detach(), "clip_share": clipped.double()}
     return total / denominator, logprobs * mask, {name: value[mask].mean() for name, value in metrics.items()}
+
+
+def distill_loss(
+    logits, token_ids, mask, teacher_logprobs, gate, *, objective, old_logprobs=None, denominator=None, **sampler
+):
+    distribution = log_softmax(logits, **sampler)
+    logprobs = distribution.gather(-1, token_ids[..., None])[..., 0]
+    gap = logprobs.detach() - teacher_logprobs
+    advantages = -gate.reshape(len(mask), -1) * gap.clamp(-objective.gap_clip, objective.gap_clip)
+    log_ratio = logprobs - (logprobs.detach() if old_logprobs is None else old_logprobs)
+    ratio = log_ratio.clamp(-20, 20).exp()
+    losses = -torch.minimum(
+        ratio * advantages, ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high) * advantages
+    )
+    losses = torch.where(advantages < 0, torch.minimum(losses, -objective.dual_clip * advantages), losses)
+    clipped = (losses != -ratio * advantages) | (log_ratio.abs() > 20)
+    return _summary(losses, distribution, logprobs, gap, clipped, mask, objective.aggregation, denominator)
+
+
+def reverse_kl(
+    logits, teacher_logits, token_ids, mask, gate, *, aggregation="sequence_mean", denominator=None, **sampler
+):
+    shared = min(logits.shape[-1], teacher_logits.shape[-1])
+    student = log_softmax(logits[..., :shared], **sampler)
+    teacher = log_softmax(teacher_logits[..., :shared], excluded_ids=sampler.get("excluded_ids"))
+    possible = student.isfinite().flatten(0, 1).all(0)
+    kl = (student[..., possible].exp() * (student[..., possible] - teacher[..., possible])).sum(-1)
+    logprobs = student.gather(-1, token_ids[..., None])[..., 0]
+    losses = gate.reshape(len(mask), -1) * kl
+    return _summary(losses, student, logprobs, kl, torch.zeros_like(mask), mask, aggregation, denominator)
+
+
+def evidence_gate(positive, negative, group_ids, alpha=1.0, gamma=1.0, per_token=False):
+    """Lists of log-probs in; for each rollout, a list of one weight or of one per token out."""
+    gaps = [[p - n for p, n in zip(*pair, strict=True)] for pair in zip(positive, negative, strict=True)]
+    scores = [[max(gap, 0) - gamma * max(-gap, 0) for gap in row] for row in gaps]
+    if not per_token:
+        scores = [[statistics.fmean(row or [0])] for row in scores]
+    owners = [group for group, row in zip(group_ids, scores, strict=True) for _ in row]
+    z = iter(group_normalize([score for row in scores for score in row], owners, correction=0, eps=1e-6))
+    return [[min(max(1 + alpha * next(z), 0), 2) for _ in row] for row in scores]
 
 
 def z_scores(values, correction=1, eps=1e-4):

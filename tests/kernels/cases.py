@@ -34,7 +34,7 @@ def _logits(leaves):
     return torch.nn.functional.linear(leaves["hidden"], leaves["weight"], leaves.get("bias"))
 
 
-def _run(function, case, dtype, scale):
+def run_loss(function, case, dtype, scale):
     leaves = {
         name: case[name].detach().to(dtype or case[name].dtype).requires_grad_() for name in LEAVES if name in case
     }
@@ -45,15 +45,15 @@ def _run(function, case, dtype, scale):
 
 
 def from_hidden(case, scale=1.0, **options):
-    return _run(lambda leaves, rest: linear_policy_loss(**leaves, **rest, **options), case, None, scale)
+    return run_loss(lambda leaves, rest: linear_policy_loss(**leaves, **rest, **options), case, None, scale)
 
 
 def from_logits(case, scale=1.0):
-    return _run(lambda leaves, rest: policy_loss(_logits(leaves), **rest), case, None, scale)
+    return run_loss(lambda leaves, rest: policy_loss(_logits(leaves), **rest), case, None, scale)
 
 
 def in_float64(case):
-    return _run(lambda leaves, rest: reference.policy_loss(_logits(leaves), **rest), case, torch.float64, 1.0)
+    return run_loss(lambda leaves, rest: reference.policy_loss(_logits(leaves), **rest), case, torch.float64, 1.0)
 
 
 def assert_agree(actual, expected, tolerance=1e-5):

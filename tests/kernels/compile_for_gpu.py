@@ -15,7 +15,16 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from polia_kernels import PolicyObjective, head, linear_logprobs, linear_policy_loss, policy_loss, rows_triton
+from polia_kernels import (
+    PolicyObjective,
+    head,
+    linear_distill_loss,
+    linear_logprobs,
+    linear_policy_loss,
+    linear_reverse_kl,
+    policy_loss,
+    rows_triton,
+)
 from tests.kernels.cases import make_case
 
 
@@ -60,6 +69,9 @@ def launch_all(lengths):
         hidden, weight = case.pop("hidden").requires_grad_(), case.pop("weight")
         linear_policy_loss(hidden, weight, **case, workspace_bytes=50_000).loss.backward()
         linear_logprobs(hidden, weight, case["token_ids"], case["mask"]).sum().backward()
+        tokens, gate = (case["token_ids"], case["mask"]), case["advantages"]
+        linear_distill_loss(hidden, weight, *tokens, -case["mask"].float(), gate, old_logprobs=case["old_logprobs"])
+        linear_reverse_kl(hidden, weight, hidden, weight, *tokens, gate, excluded_ids=case.get("excluded_ids"))
         output = policy_loss(hidden @ weight.T, **case)
         # No kernel ran, so the slopes are 0; NaN makes them count as live.
         output.loss.backward(torch.tensor(torch.nan))
@@ -67,7 +79,7 @@ def launch_all(lengths):
 
 if __name__ == "__main__":
     builds = {}
-    for name in ("score_kernel", "gradient_kernel"):
+    for name in ("score_kernel", "gradient_kernel", "divergence_kernel"):
         setattr(
             rows_triton, name, Compiler(getattr(rows_triton, name), GPUTarget("cuda", int(sys.argv[1]), 32), builds)
         )

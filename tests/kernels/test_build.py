@@ -24,7 +24,7 @@ def run(*command, cwd=ROOT, **environment):
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_triton_kernels_compile_without_spills_or_recompiles(architecture):
     report = json.loads(run(sys.executable, "-m", "tests.kernels.compile_for_gpu", str(architecture)))
-    assert {build["kernel"] for build in report["builds"]} == {"score_kernel", "gradient_kernel"}
+    assert {build["kernel"] for build in report["builds"]} == {"score_kernel", "gradient_kernel", "divergence_kernel"}
     for build in report["builds"]:
         assert build["STACK"] == build["LOCAL"] == 0, build
         assert build["wide_loads"] or not build["aligned"], build

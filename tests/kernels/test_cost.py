@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from polia_kernels import PolicyObjective, linear_logprobs, linear_policy_loss
+from polia_kernels import PolicyObjective, linear_distill_loss, linear_logprobs, linear_policy_loss, linear_reverse_kl
 from tests.kernels.cases import make_case
 
 
@@ -38,6 +38,16 @@ def test_tied_rollouts_take_one_pass_when_there_is_no_kl_term():
     assert count_passes(lambda: linear_policy_loss(**case).loss.backward(), case) == (3 + 1) / 2
 
 
+def test_distillation_takes_three_passes_and_the_exact_kl_four():
+    case = make_case("cpu")
+    head, tokens = (case["hidden"].requires_grad_(), case["weight"].requires_grad_()), (case["token_ids"], case["mask"])
+    gate = torch.ones(4)
+    assert (
+        count_passes(lambda: linear_distill_loss(*head, *tokens, case["ref_logprobs"], gate).loss.backward(), case) == 3
+    )
+    assert count_passes(lambda: linear_reverse_kl(*head, *head, *tokens, gate).loss.backward(), case) == 4
+
+
 def peak_bytes(work, device):
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -51,7 +61,7 @@ def peak_bytes(work, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("function", ["linear_policy_loss", "linear_logprobs"])
+@pytest.mark.parametrize("function", ["linear_policy_loss", "linear_logprobs", "linear_reverse_kl"])
 def test_workspace_does_not_grow_from_4k_to_40k_tokens(function, dtype, device):
     size, vocab, budget = 256, 1024, 4 << 20
 
@@ -65,6 +75,8 @@ def test_workspace_does_not_grow_from_4k_to_40k_tokens(function, dtype, device):
         def work():
             if function == "linear_logprobs":
                 linear_logprobs(*inputs, workspace_bytes=budget).sum().backward()
+            elif function == "linear_reverse_kl":
+                linear_reverse_kl(hidden, weight, *inputs, advantages, workspace_bytes=budget).loss.backward()
             else:
                 linear_policy_loss(*inputs, advantages, workspace_bytes=budget).loss.backward()
 
