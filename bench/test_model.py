@@ -7,7 +7,7 @@ import torch
 
 from bench.conftest import DEVICE
 from polia import load_rows
-from polia.models.loading import load_model, load_processor
+from polia.models.loading import config_and_processor, load_model
 from polia.models.prompts import PromptEncoder, PromptSettings
 from polia.replay.packed import packed_replay
 from polia.replay.plain import plain_replay
@@ -27,7 +27,7 @@ GROUP_SIZE, LENGTH = 8, 48
 @pytest.fixture(scope="module")
 def setup():
     model = load_model(MODEL).to(DEVICE)
-    encoder = PromptEncoder(load_processor(MODEL), model.config, PromptSettings())
+    encoder = PromptEncoder(config_and_processor(model)[1], model.config, PromptSettings())
     return model, encoder.encode(load_rows(Path(__file__).parents[1] / "examples" / "photos.jsonl")[12]), {}
 
 

@@ -3,12 +3,11 @@
 import argparse
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 
 from .errors import PoliaError
 
-# Module, function and description. A module is imported only when its command runs.
 _COMMANDS = {
     "train": (".method.commands", "train", "train a model with POLIA"),
     "warmup": (".method.commands", "warmup", "teach a model the answer format and boxes, supervised"),
@@ -17,18 +16,24 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    return dispatch("polia", _COMMANDS, arguments)
+
+
+def dispatch(program: str, table: Mapping[str, tuple[str, str, str]], arguments: Sequence[str] | None) -> int:
+    """`table` gives each command's module, function and description. Only the one that runs is imported."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    parser = argparse.ArgumentParser(prog="polia", epilog="Run `polia COMMAND --help` for a command's options.")
+    parser = argparse.ArgumentParser(prog=program, epilog=f"Run `{program} COMMAND --help` for a command's options.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (_, _, description) in _COMMANDS.items():
+    for name, (_, _, description) in table.items():
         commands.add_parser(name, help=description)
-    module, function, _ = _COMMANDS[parser.parse_args(arguments[:1]).command]
+    module, function, _ = table[parser.parse_args(arguments[:1]).command]
 
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("polia").setLevel(logging.INFO)
+    for package in ("polia", program):
+        logging.getLogger(package).setLevel(logging.INFO)
     try:
-        getattr(import_module(module, __package__), function)(arguments[1:])
-    except PoliaError as error:
-        print(f"polia: {error}", file=sys.stderr)
+        getattr(import_module(module, program), function)(arguments[1:])
+    except (PoliaError, ImportError) as error:  # an option may need a package that is not installed
+        print(f"{program}: {error}", file=sys.stderr)
         return 2
     return 0

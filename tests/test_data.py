@@ -60,6 +60,13 @@ def test_parquet_data_sets_and_data_set_folders(folder):
         load_rows(folder / "hub")
 
 
+def test_class_labels_and_small_numbers_become_the_answers_that_people_write():
+    datasets = pytest.importorskip("datasets")
+    labelled = datasets.Dataset.from_list([{"question": "What?", "answer": 1}])
+    assert load_rows(labelled.cast_column("answer", datasets.ClassLabel(names=["dog", "cat"])))[0].answer == "cat"
+    assert load_rows([{"question": "How much?", "answer": 1e-5}])[0].answer == "0.00001"
+
+
 def test_several_images_or_none(folder):
     rows = [{"images": [ROW["image"]] * 2, "question": "Same?", "answer": True}, {"question": "Why?", "level": 3}]
     first, second = checked(write(folder / "rows.jsonl", *rows))

@@ -8,7 +8,8 @@ from polia.data.rows import Row
 from polia.models.families import can_pack
 from polia.models.loading import frozen_copy
 from polia.replay import replay
-from polia.replay.attention import Placement, TreeAttention
+from polia.replay.attention import TreeAttention
+from polia.replay.layout import Placement
 from polia.replay.plain import plain_replay
 from polia.replay.tree import completion_tokens, leaf_paths
 from polia_kernels import linear_logprobs

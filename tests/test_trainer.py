@@ -237,6 +237,41 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, settings, checkpoint):
     assert [line["reward"] for line in logged(tmp_path) if "reward" in line] == rewards
 
 
+def saved_start(folder, family):
+    """A model that is loaded from a folder is saved under its family's original weight names."""
+    for part in boxy_model(family):
+        part.save_pretrained(folder / "start")
+    return folder / "start"
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "llava"])
+def test_a_resume_restores_every_weight_of_a_loaded_model(tmp_path, family):
+    settings = {"model": saved_start(tmp_path, family), "max_steps": 2, "save_steps": 1}
+    whole = make_trainer(tmp_path / "run", family, **settings)
+    whole.train()
+    for checkpoint in ("checkpoint-1", "checkpoint-2"):
+        make_trainer(tmp_path / "run", family, **settings).train(str(tmp_path / "run" / checkpoint))
+        saved = AutoModelForImageTextToText.from_pretrained(tmp_path / "run")
+        torch.testing.assert_close(saved.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(PoliaError, match="another learning rate"):
+        make_trainer(tmp_path / "run", family, learning_rate=1e-6, **settings).train(True)
+
+
+def test_the_best_model_is_the_one_that_is_saved(tmp_path):
+    settings = {"max_steps": 3, "save_steps": 1, "eval_steps": 1, "eval_share": 0.25, "load_best_model_at_end": True}
+    trainer = make_trainer(tmp_path / "run", "qwen2_5_vl", model=saved_start(tmp_path, "qwen2_5_vl"), **settings)
+    trainer.train()
+    # The accuracy stays at 0, so the first checkpoint stays the best.
+    saved = AutoModelForImageTextToText.from_pretrained(tmp_path / "run")
+    torch.testing.assert_close(saved.state_dict(), trainer.recorder.weights[1], rtol=0, atol=0)
+
+
+def test_a_diverged_run_stops_and_saves_nothing(tmp_path):
+    with pytest.raises(PoliaError, match="lower learning_rate"):
+        make_trainer(tmp_path, learning_rate=1e30, max_steps=5).train()
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
 def test_a_folder_that_holds_a_run_is_left_alone(tmp_path):
     make_trainer(tmp_path).train()
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
@@ -296,6 +331,9 @@ def test_a_model_that_rescales_its_logits_is_refused(tmp_path):
     [
         ({"max_prompt_length": 24}, r"row \d: the prompt has \d+ tokens"),
         ({"kl_target": "old"}, "needs updates_per_batch above 1"),
+        ({"updates_per_batch": 2}, "4 training rows do not fill one batch"),
+        ({"seed": -1}, "seed must be"),
+        ({"metric_for_best_model": "loss"}, "must be accuracy or iou"),
         ({"group_size": 1}, "group_size must be above 1"),
         ({"temperature": 0}, "temperature must be above 0"),
         ({"aggregation": "mean"}, "aggregation must be one of"),

@@ -9,8 +9,8 @@ from polia.data.rows import Row
 from polia.demo.model import make_tokenizer, token_settings
 from polia.models.prompts import PromptEncoder, PromptSettings
 
-PACKED = ["qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm"]
-PLAIN = ["qwen2_vl", "qwen3_5", "llava"]
+PACKED = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3", "smolvlm"]
+PLAIN = ["qwen2_vl", "llava"]
 PADDING_ROWS = 5  # the head is wider than the tokenizer, as in real checkpoints
 
 
@@ -59,7 +59,7 @@ def _qwen(family, tokenizer):
         rope["partial_rotary_factor"] = 1.0
         text |= {"layer_types": ["linear_attention", "full_attention"]}
         text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
-        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     settings = {"text_config": _text(tokenizer, **text), "vision_config": vision} | token_settings(tokenizer)
     return hf.AutoConfig.for_model(family, **settings), processor
 
@@ -88,7 +88,11 @@ def make_model(family="qwen2_5_vl", device="cpu", words=()):
     torch.manual_seed(0)
     build = _qwen if family.startswith("qwen") else _llama_based
     config, processor = build(family, make_tokenizer(list(words)))
-    return hf.AutoModelForImageTextToText.from_config(config).to(device), processor
+    model = hf.AutoModelForImageTextToText.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.uniform_(-5, -2)  # a slow decay, so that a wrong recurrent state would show
+    return model.to(device), processor
 
 
 def prompt_settings(family):

@@ -1,11 +1,11 @@
-"""One training row, from a record in our own layout or in GRIT's."""
+"""One training row, from a record in our own layout, GRIT's or V-Zero's."""
 
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from PIL import Image
 
 from ..errors import PoliaError
 from .images import ImageSource, Size
+from .verl_layout import from_verl_layout
 
 MAX_BOXES_PER_ROW = 1_000
 MAX_IMAGES_PER_ROW = 32
@@ -35,13 +36,17 @@ class Row:
     answer: str | None = None
     boxes: tuple[Box, ...] = ()  # in pixels of the first image, as displayed
     extra: Mapping[str, Any] = field(default_factory=dict)  # every other column, for reward functions
+    positive_crop: ImageSource | None = None  # V-Zero's views, where the row brings its own
+    negative_crop: ImageSource | None = None
 
 
-def parse_row(record: object, image_root: Path) -> Row:
+def parse_row(record: object, image_root: Path, unread: Collection[str] = ()) -> Row:
     """Checks all that can be checked without opening an image."""
     if not isinstance(record, Mapping):
         raise PoliaError(f"a row must be an object with named fields, not {type(record).__name__}")
-    fields = {name: value for name, value in record.items() if not _is_null(value)}
+    fields = {name: record[name] for name in record if name not in unread and not _is_null(record[name])}
+    if "question" not in fields and isinstance(fields.get("prompt"), list):
+        fields = from_verl_layout(fields)
     question = fields.pop("question", None)
     if question is None:
         raise PoliaError(f"missing field 'question' (found: {', '.join(map(str, fields)) or 'none'})")
@@ -54,7 +59,10 @@ def parse_row(record: object, image_root: Path) -> Row:
     answer = _parse_answer(fields.pop("answer", None))
     if _LONE_SURROGATE.search(question + (answer or "")):
         raise PoliaError("the question or answer is not valid Unicode: it holds half of a surrogate pair")
-    return Row(question, images, answer, boxes, fields)
+    crops = [_parse_images(fields.pop(name, []), image_root) for name in ("positive_crop", "negative_crop")]
+    if any(len(crop) > 1 for crop in crops):
+        raise PoliaError("a row may bring one positive crop and one negative crop, not several")
+    return Row(question, images, answer, boxes, fields, *(crop[0] if crop else None for crop in crops))
 
 
 def check_against_image(row: Row, size: Size) -> None:
@@ -95,7 +103,7 @@ def _parse_answer(answer: object) -> str | None:
         return "yes" if answer else "no"
     if isinstance(answer, Real):
         # Tables turn a column of whole numbers into floats once one is missing.
-        return str(answer).removesuffix(".0")
+        return str(answer) if isinstance(answer, Integral) else np.format_float_positional(float(answer), trim="-")
     if answer is None or isinstance(answer, str):
         return (answer or "").strip() or None
     raise PoliaError(f"'answer' must be text, a number or a boolean, not {answer!r:.60}")
@@ -109,7 +117,7 @@ def _parse_images(value: object, root: Path) -> tuple[ImageSource, ...]:
 
 
 def _parse_image(entry: object, root: Path) -> ImageSource:
-    source = (entry.get("bytes") or entry.get("path")) if isinstance(entry, Mapping) else entry
+    source = (entry.get("bytes") or entry.get("path") or entry.get("image")) if isinstance(entry, Mapping) else entry
     if isinstance(source, bytes | Image.Image):
         return source
     if isinstance(source, str) and "://" in source:

@@ -27,21 +27,26 @@ class _Table:
 class Rows:
     """Rows of one or more sources. Each is parsed when it is asked for, so images stay on disk."""
 
-    def __init__(self, entries: list[tuple[_Table, int]]) -> None:
+    def __init__(self, entries: list[tuple[_Table, int]], unread: frozenset[str] = frozenset()) -> None:
         self._entries = entries
+        self._unread = unread
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def __getitem__(self, index: int) -> Row:
         table, number = self._entries[index]
-        return parse_row(table.records[number], table.image_root)
+        return parse_row(table.records[number], table.image_root, self._unread)
 
     def __add__(self, other: "Rows") -> "Rows":
-        return Rows(self._entries + other._entries)
+        return Rows(self._entries + other._entries, self._unread | other._unread)
 
     def select(self, indices: Iterable[int]) -> "Rows":
-        return Rows([self._entries[index] for index in indices])
+        return Rows([self._entries[index] for index in indices], self._unread)
+
+    def without(self, *columns: str) -> "Rows":
+        """The same rows, with these columns never read."""
+        return Rows(self._entries, self._unread | set(columns))
 
     def where(self, index: int) -> str:
         """The file and row, for a message. Rows count from 1; in JSON Lines the row is the line."""
@@ -145,11 +150,18 @@ def _undecoded(records: Any) -> Sequence[Any]:
     """Leaves a Dataset's images as bytes or paths, so that `load_image` applies its limits and conversions."""
     if not hasattr(records, "cast_column"):
         return records
-    from datasets import Image, List
+    from datasets import ClassLabel, Image, List
 
     for column, feature in records.features.items():
         if isinstance(feature, Image):
             records = records.cast_column(column, Image(decode=False))
         elif isinstance(getattr(feature, "feature", None), Image):
             records = records.cast_column(column, List(Image(decode=False)))
-    return records.with_format(None)
+    labels = records.features.get("answer")
+    if not isinstance(labels, ClassLabel):
+        return records.with_format(None)
+
+    def name_labels(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        return batch | {"answer": [None if i is None or i < 0 else labels.int2str(i) for i in batch["answer"]]}
+
+    return records.with_transform(name_labels)

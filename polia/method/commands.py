@@ -25,14 +25,14 @@ class TrainInputs(Inputs):
 
 
 def train(arguments: Sequence[str]) -> None:
-    inputs, config = parse_settings("train", arguments, TrainInputs, PoliaConfig)
+    inputs, config = parse_settings("polia train", arguments, TrainInputs, PoliaConfig)
     rewards = [_find_reward(name) for name in inputs.rewards]
     PoliaTrainer(inputs.model, config, *inputs.rows(), rewards=rewards).train()
     logger.info("The model and metrics.jsonl are in %s.", config.output_dir)
 
 
 def warmup(arguments: Sequence[str]) -> None:
-    inputs, config = parse_settings("warmup", arguments, Inputs, WarmupConfig)
+    inputs, config = parse_settings("polia warmup", arguments, Inputs, WarmupConfig)
     WarmupTrainer(inputs.model, config, *inputs.rows()).train()
     logger.info("Warmed up. Continue with: polia train --model %s", config.output_dir)
 

@@ -8,7 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -65,8 +64,7 @@ class PoliaTrainer(RolloutTrainer):
         super().__init__(model, args, train_dataset, eval_dataset, **options)
         self.reference = None
         if args.kl_coef and args.kl_target == "reference":
-            dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
-            self.reference = frozen_copy(self.model, dtype)
+            self.reference = frozen_copy(self.model, args.compute_dtype)
 
     def check_training_row(self, row: Row, sizes: list[Size]) -> None:
         if row.answer is None and self._rewards.needs_answers:

@@ -51,7 +51,7 @@ _FAMILIES = {
     "smolvlm": _SMOLVLM,
     "qwen2_vl": _QWEN,
     "qwen3_vl_moe": _QWEN,
-    "qwen3_5": _QWEN,
+    "qwen3_5": Family("thousandths", _limit_patches, packs=True, grid_positions=True),
     "qwen3_5_moe": _QWEN,
     "internvl": Family("thousandths"),
 }
@@ -62,8 +62,8 @@ def family_of(config: PreTrainedConfig) -> Family:
 
 
 def can_pack(config: PreTrainedConfig) -> bool:
-    """A packed row knows full causal attention only: no sliding window, and no recurrent state."""
+    """A packed row knows full causal attention and Qwen3.5's linear attention, but no sliding window."""
     text = config.get_text_config()
     layers = set(getattr(text, "layer_types", None) or ())
     windowed = not layers and getattr(text, "sliding_window", None) is not None
-    return family_of(config).packs and layers <= {"full_attention"} and not windowed
+    return family_of(config).packs and layers <= {"full_attention", "linear_attention"} and not windowed

@@ -18,16 +18,16 @@ def _load(loader: Any, name: str | Path, **options: Any) -> Any:
         raise PoliaError(f"model {name} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
 
 
-def load_config(name: str | Path) -> Any:
-    return _load(AutoConfig, name)
+def config_and_processor(model: str | Path | PreTrainedModel, processor: Any = None) -> tuple[Any, Any]:
+    """All that is needed to check data, without loading any weights."""
+    config = _load(AutoConfig, model) if isinstance(model, str | Path) else model.config
+    if processor is None and not config.name_or_path:
+        raise PoliaError(f"{type(model).__name__} was not loaded from a folder or the hub, so pass its processor too")
+    return config, processor or _load(AutoProcessor, config.name_or_path)
 
 
-def load_processor(name: str | Path) -> Any:
-    return _load(AutoProcessor, name)
-
-
-def load_model(name: str | Path) -> PreTrainedModel:
-    return _load(AutoModelForImageTextToText, name, dtype=torch.float32)
+def load_model(name: str | Path, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    return _load(AutoModelForImageTextToText, name, dtype=dtype)
 
 
 def prepare_for_training(model: PreTrainedModel, *, freeze_vision: bool) -> None:
@@ -45,10 +45,10 @@ def prepare_for_training(model: PreTrainedModel, *, freeze_vision: bool) -> None
         if tower is model or tower is model.base_model:
             raise PoliaError(f"freeze_vision: no vision tower was found in {type(model).__name__}")
         tower.requires_grad_(False)
-    _check_head(model)
+    check_head(model)
 
 
-def _check_head(model: PreTrainedModel) -> None:
+def check_head(model: PreTrainedModel) -> None:
     """The fused loss stands in for the head, so the head must do no more than a linear map."""
     head = model.get_output_embeddings()
     if not isinstance(model, PreTrainedModel) or model.config.is_encoder_decoder:

@@ -1,5 +1,6 @@
 """Turns a row into the tokens and pixels that a model reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -28,19 +29,25 @@ class PromptSettings:
     """How a model is prompted. It is saved in the model's config, so that a later run prompts it alike."""
 
     instruction: str | None = None
+    thinking: bool | None = None
     box_frame: BoxFrame | None = None
     min_pixels: int | None = None
     max_pixels: int | None = None
 
-    def completed_for(self, config: PreTrainedConfig) -> "PromptSettings":
-        """Fills what is unset from the model's saved settings, and then from its family's."""
+    def apart_from(self, other: "PromptSettings") -> dict[str, Any]:
+        """The settings that are set, and not simply `other`'s."""
+        return {name: value for name, value in vars(self).items() if value not in (None, getattr(other, name))}
+
+    def completed_for(self, config: PreTrainedConfig, method: "PromptSettings | None" = None) -> "PromptSettings":
+        """Fills what is unset from the model's saved settings, then the method's, and then the family's."""
         family = family_of(config)
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        defaults = PromptSettings(
-            DEFAULT_INSTRUCTION, family.box_frame, None, DEFAULT_MAX_PIXELS if family.limit_pixels else None
-        )
-        saved = {name: value for name, value in getattr(config, "polia", {}).items() if value is not None}
-        settings = replace(defaults, **{**saved, **given})
+        settings = PromptSettings(DEFAULT_INSTRUCTION, max_pixels=DEFAULT_MAX_PIXELS)
+        settings = replace(settings, **(method or _UNSET).apart_from(_UNSET))
+        settings = replace(settings, box_frame=family.box_frame or settings.box_frame)
+        if family.limit_pixels is None:
+            settings = replace(settings, max_pixels=None)
+        for source in (PromptSettings(**getattr(config, "polia", {})), self):
+            settings = replace(settings, **source.apart_from(_UNSET))
         if settings.box_frame not in get_args(BoxFrame):
             raise PoliaError(
                 f"set box_frame to the coordinates that {config.model_type} writes: {', '.join(get_args(BoxFrame))}"
@@ -50,6 +57,9 @@ class PromptSettings:
         if settings.min_pixels and settings.max_pixels and settings.min_pixels > settings.max_pixels:
             raise PoliaError(f"min_pixels ({settings.min_pixels}) is above max_pixels ({settings.max_pixels})")
         return settings
+
+
+_UNSET = PromptSettings()
 
 
 @dataclass(frozen=True)
@@ -72,12 +82,19 @@ def _rescale(box: Box, source: Size, target: Size) -> Box:
 
 
 class PromptEncoder:
-    def __init__(self, processor: Any, config: PreTrainedConfig, settings: PromptSettings) -> None:
+    def __init__(
+        self, processor: Any, config: PreTrainedConfig, settings: PromptSettings, method: PromptSettings = _UNSET
+    ) -> None:
         if getattr(processor, "image_processor", None) is None or not getattr(processor, "chat_template", None):
             raise PoliaError(f"{config.model_type} is not an image-text model with a chat template")
         self.processor = processor
-        self.settings = settings.completed_for(config)
+        self.settings = settings.completed_for(config, method)
         self.vocabulary = Vocabulary(processor)
+        can_think = "enable_thinking" in str(processor.chat_template)
+        if settings.thinking and not can_think:
+            raise PoliaError(f"thinking is on, but the chat template of {config.model_type} has no such mode")
+        thinking = self.settings.thinking
+        self._template_options = {"enable_thinking": thinking} if can_think and thinking is not None else {}
         limit_pixels = family_of(config).limit_pixels
         if limit_pixels is not None and self.settings.max_pixels is not None:
             limit_pixels(processor.image_processor, self.settings.min_pixels, self.settings.max_pixels)
@@ -104,19 +121,33 @@ class PromptEncoder:
             self._added_tokens[sizes] = len(segment.token_ids) - len(self.vocabulary.encode(text))
         return self._added_tokens[sizes]
 
-    def _render(self, question: str, image_count: int) -> str:
-        text = self.vocabulary.as_text(f"{question}\n{self.settings.instruction}".strip())
-        content = [*[{"type": "image"}] * image_count, {"type": "text", "text": text}]
-        return self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
-        )
+    def encode_branches(self, row: Row, before: str, images: Sequence[Image.Image], after: str) -> list[Segment]:
+        """Prompts that go on past the question with `before`, one of `images`, and `after`.
 
-    def _process(self, text: str, images: list[Image.Image]) -> Segment:
+        Returns the segment that they share, and then for each image the rest of its prompt.
+        """
+        more = [{"type": "text", "text": before}, {"type": "image"}, {"type": "text", "text": after}]
+        text = self._render(row.question, len(row.images), more)
+        # A placeholder is a token by itself, so a cut there changes no token.
+        cut = text.rindex(self.processor.image_token)
+        shared = self._process(text[:cut], [load_image(source) for source in row.images])
+        return [shared, *(self._process(text[cut:], [image], opens=False) for image in images)]
+
+    def _render(self, question: str, image_count: int, more: Sequence[dict[str, str]] = ()) -> str:
+        text = self.vocabulary.as_text(f"{question}\n{self.settings.instruction}".strip())
+        content = [*[{"type": "image"}] * image_count, {"type": "text", "text": text}, *more]
+        rendered = self.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False, **self._template_options
+        )
+        # Some templates open the reasoning themselves. The tag is left to the model, whose format is scored.
+        return rendered if self.settings.thinking else rendered.removesuffix("<think>\n")
+
+    def _process(self, text: str, images: list[Image.Image], *, opens: bool = True) -> Segment:
         start_token = self.processor.tokenizer.bos_token
         inputs = self.processor(
             text=[text],
             images=[[_thickened(image) for image in images]] if images else None,
-            add_special_tokens=not (start_token and text.startswith(start_token)),
+            add_special_tokens=opens and not (start_token and text.startswith(start_token)),
             return_tensors="pt",
         )
         token_ids = inputs.pop("input_ids")

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import embedding
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+
+from .layout import Placement, by_size, gather_rows
+from .recurrence import Recur, hook_recurrent_layers
 
 # (layer, query [B, heads, L, D], key and value [B, kv heads, L, D], scaling) -> [B, L, heads, D]
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None], Tensor]
@@ -36,38 +38,23 @@ AttentionInterface.register(_NAME, _dispatch)
 AttentionMaskInterface.register(_NAME, sdpa_mask)
 
 
-def forward_with(model: PreTrainedModel, attend: Attend, **inputs: Tensor) -> Tensor:
-    """The last hidden states [B, L, H], with `attend` as the language model's attention.
+def forward_with(model: PreTrainedModel, attend: Attend, recur: Recur, **inputs: Tensor) -> Tensor:
+    """The last hidden states [B, L, H], with `attend` and `recur` as the language model's two kinds of attention.
 
     The switch stays in place, since activation checkpointing runs the layers again in backward. Any other
-    call to the model gets ordinary SDPA.
+    call to the model gets ordinary SDPA and the layers' own recurrence.
     """
     if model.config.get_text_config()._attn_implementation != _NAME:
         model.set_attn_implementation({"text_config": _NAME})
     # Any 4-D mask keeps transformers from building its own, of the row's length squared.
     unused_mask = torch.ones((1, 1, 1, 1), dtype=torch.bool, device=model.device)
-    outputs = model.base_model(**inputs, attention_mask=unused_mask, use_cache=False, polia_attend=attend)
+    hooks = {"polia_attend": attend} | hook_recurrent_layers(model, recur)
+    outputs = model.base_model(**inputs, **hooks, attention_mask=unused_mask, use_cache=False)
     return outputs.last_hidden_state
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.full_like(visible, -torch.inf, dtype=dtype).masked_fill_(visible, 0.0)
-
-
-def gather_rows(rows: Tensor, index: Tensor) -> Tensor:
-    """`rows[index]`. An embedding's backward sums repeated rows in fp32, which plain indexing may not."""
-    return embedding(index, rows.flatten(1)).unflatten(-1, rows.shape[1:])
-
-
-class Placement(NamedTuple):
-    """Where a segment lies in the packed row."""
-
-    own: range
-    ancestors: tuple[range, ...]
-
-    @property
-    def context(self) -> int:
-        return sum(map(len, self.ancestors))
 
 
 class _Bucket(NamedTuple):
@@ -88,7 +75,7 @@ class TreeAttention:
         output_index = torch.empty(sum(len(one.own) for one in placements), dtype=torch.int64)
         row = torch.arange(len(output_index))
         offset = 0
-        for members in _by_size([one for one in placements if one.own]):
+        for members in by_size([one for one in placements if one.own]):
             queries = max(len(one.own) for one in members)
             keys, contexts = queries, None
             if members[0].ancestors:
@@ -133,19 +120,3 @@ class TreeAttention:
             visible = steps <= contexts[:, None, None, None] + steps[:queries, None]
             self._masks[number, dtype] = additive_mask(visible, dtype)
         return self._masks[number, dtype]
-
-
-def _by_size(placements: Sequence[Placement]) -> list[list[Placement]]:
-    """Longest first, in buckets where padding at most doubles the work. Roots get buckets of their own."""
-    buckets: list[list[Placement]] = []
-    work = keys = 0
-    for one in sorted(placements, key=lambda one: (bool(one.ancestors), -len(one.own))):
-        own_keys = one.context + len(one.own)
-        work, keys = work + len(one.own) * own_keys, max(keys, own_keys)
-        last = buckets[-1] if buckets and bool(buckets[-1][0].ancestors) == bool(one.ancestors) else None
-        if last and (len(last) + 1) * len(last[0].own) * keys <= 2 * work:
-            last.append(one)
-        else:
-            buckets.append([one])
-            work, keys = len(one.own) * own_keys, own_keys
-    return buckets

@@ -8,7 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from ..models.families import family_of
-from .attention import Attend, Placement, TreeAttention, forward_with, gather_rows
+from .attention import Attend, TreeAttention, forward_with
+from .layout import Placement, gather_rows
+from .recurrence import Recur, TreeRecurrence
 from .tree import Segment, join_images
 
 
@@ -27,6 +29,7 @@ class PackedRow:
         for tree in trees:
             self.next_positions.append(self._place(tree, (), 0))
         self.attention = TreeAttention(self.placements, model.device)
+        self.recurrence = TreeRecurrence(self.placements, model.device)
 
     def _place(self, segment: Segment, ancestors: tuple[range, ...], first_position: int) -> int:
         is_completion = bool(ancestors) and not segment.children
@@ -56,12 +59,13 @@ class PackedRow:
         )
         return positions, int(positions.max()) + 1
 
-    def run(self, attend: Attend | None = None) -> Tensor:
+    def run(self, attend: Attend | None = None, recur: Recur | None = None) -> Tensor:
         """The row's last hidden states, [L, H]."""
         device = self._model.device
         return forward_with(
             self._model,
             attend or self.attention,
+            recur or self.recurrence,
             input_ids=torch.cat(self._token_ids)[None].to(device),
             position_ids=torch.cat(self._positions, dim=-1).to(device),
             **join_images(self._segments, self._family.image_axis, device),

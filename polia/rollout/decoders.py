@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from ..replay.attention import KEY_ALIGNMENT, additive_mask, forward_with
 from ..replay.packed import PackedRow, text_positions
 from ..replay.plain import plain_inputs
+from ..replay.recurrence import Memory, continue_from
 from ..replay.tree import Segment
 
 _PROMPT, _NOBODY = -1, -2
@@ -38,6 +39,7 @@ class SharedPrefixDecoder:
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Segment]) -> None:
         self._model = model
         self._cache: dict[nn.Module, Tensor] = {}  # by layer: [2, prompts, kv heads, capacity, D]
+        self._memories: dict[nn.Module, Memory] = {}  # by recurrent layer; these are per row
         row = PackedRow(model, prompts)
         lengths = [len(placement.own) for placement in row.placements]
 
@@ -46,7 +48,11 @@ class SharedPrefixDecoder:
             self._cache[layer] = pad_sequence(list(pairs)).permute(2, 1, 3, 0, 4)
             return row.attention(layer, query, key, value, scaling)
 
-        self.states = row.run(attend)[[placement.own[-1] for placement in row.placements]]
+        def recur(layer: nn.Module, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+            outputs, self._memories[layer] = row.recurrence.run(layer, mixed, decay, beta)
+            return outputs
+
+        self.states = row.run(attend, recur)[[placement.own[-1] for placement in row.placements]]
         self._used = max(lengths)
         filled = torch.arange(self._used) < torch.tensor(lengths)[:, None]
         self._owners = torch.where(filled, _PROMPT, _NOBODY).to(model.device)  # [prompts, capacity]
@@ -60,6 +66,8 @@ class SharedPrefixDecoder:
         self._width = int(ranks.max()) + 1
         rows, self._prompts, self._ranks = torch.stack([rows, prompts, ranks]).to(self._model.device)
         self.states, self._positions = self.states[rows], self._positions[rows]
+        for layer, (recent, state) in self._memories.items():
+            self._memories[layer] = Memory(recent[rows], state[rows])
         self._names = self._ranks if self._names is None else self._names[rows]
 
     def advance(self, token_ids: Tensor) -> None:
@@ -80,10 +88,15 @@ class SharedPrefixDecoder:
         self._mask: Tensor | None = None
 
         positions = text_positions(self._model, self._positions[:, None])
-        self.states = forward_with(self._model, self._attend, input_ids=token_ids[:, None], position_ids=positions)[
-            :, 0
-        ]
+        inputs = {"input_ids": token_ids[:, None], "position_ids": positions}
+        self.states = forward_with(self._model, self._attend, self._recur, **inputs)[:, 0]
         self._positions = self._positions + 1
+
+    def _recur(self, layer: nn.Module, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        outputs, self._memories[layer] = continue_from(
+            self._memories[layer], layer, mixed[:, None], decay[:, None], beta[:, None]
+        )
+        return outputs[:, 0]
 
     def _attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
         keys, values = self._cache[layer][..., : self._length, :]

@@ -1,5 +1,6 @@
 """Samples from the trainer's own model, so there are no weights to copy."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,7 @@ from transformers import PreTrainedModel
 
 from polia_kernels.head import Head, compute_dtype
 
+from ..errors import PoliaError
 from ..models.families import can_pack
 from ..models.prompts import Prompt
 from .decoders import CopyingDecoder, Decoder, SharedPrefixDecoder
@@ -49,6 +51,8 @@ class _Sampler:
         for remaining in reversed(range(self._sampling.max_tokens)):
             tokens, logprobs = self._draw(decoder.states)
             for draft, token, logprob in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
+                if not math.isfinite(logprob):
+                    raise PoliaError("the model's logits are not finite; if training diverged, lower learning_rate")
                 draft[0].append(token)
                 draft[1].append(logprob)
             unfinished = [row for row, (token_ids, _) in enumerate(running) if token_ids[-1] not in stop_ids]
@@ -69,5 +73,6 @@ class _Sampler:
         if temperature == 0:
             tokens = logprobs.argmax(dim=1, keepdim=True)
         else:
-            tokens = torch.multinomial(logprobs.exp(), 1, generator=self._generator)
+            # NaN is cleared because multinomial would answer it by disabling the GPU. The caller reports it.
+            tokens = torch.multinomial(logprobs.exp().nan_to_num_(nan=1.0), 1, generator=self._generator)
         return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]

@@ -40,7 +40,9 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
     """Per-rollout figures. Accuracy counts rows that have an answer, and IoU rows that have boxes."""
     rows = [(rollout, rollout.prompt.row) for rollout in rollouts]
     return {
-        "accuracy": [is_correct(rollout.text, row.answer) for rollout, row in rows if row.answer is not None],
+        "accuracy": [
+            is_correct(rollout.text, row.answer, needs_tag=False) for rollout, row in rows if row.answer is not None
+        ],
         "iou": [union_iou(rollout.boxes, row.boxes) for rollout, row in rows if row.boxes],
         "completion_length": [len(rollout.completion.token_ids) for rollout in rollouts],
         "truncated_share": [rollout.completion.truncated for rollout in rollouts],

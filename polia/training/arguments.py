@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
+from transformers.integrations import get_reporting_integration_callbacks
 
 from ..data.sources import Rows, load_rows, read_text
 from ..errors import PoliaError
@@ -55,7 +56,7 @@ def parse_settings(command: str, arguments: Sequence[str], inputs: type, config:
     """A flag overrides the recipe. Both go through one parser, so `2e-6` means the same in each."""
     parser = _Parser(
         [inputs, config],
-        prog=f"polia {command}",
+        prog=command,
         usage="%(prog)s [--recipe FILE] --model MODEL --data FILE --output_dir FOLDER [options]",
         epilog="The options of transformers.TrainingArguments, such as --max_steps and --seed, are flags too.",
         allow_abbrev=False,
@@ -82,6 +83,11 @@ def parse_settings(command: str, arguments: Sequence[str], inputs: type, config:
         raise PoliaError(str(error)) from None
     if unknown:
         raise PoliaError(f"unknown option {unknown[0]}{_suggestion(unknown[0].lstrip('-'), names)}")
+    try:
+        for callback in get_reporting_integration_callbacks(settings[1].report_to):
+            callback()  # raises if its package is missing
+    except (RuntimeError, ValueError) as error:
+        raise PoliaError(f"report_to: {error}") from None
     if not settings[1].resume_from_checkpoint:
         refuse_used_folder(Path(settings[1].output_dir))  # now, not after the data and the model have loaded
     return settings[0], settings[1]

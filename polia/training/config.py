@@ -1,7 +1,8 @@
 """Settings that every trainer shares, on top of `transformers.TrainingArguments`."""
 
+import math
 from dataclasses import dataclass, field, fields
-from typing import Any, get_args
+from typing import Any, ClassVar, get_args
 
 import torch
 from transformers import TrainingArguments
@@ -30,7 +31,11 @@ def option(default: Any, description: str, choices: Any = None) -> Any:
 
 @dataclass
 class TrainingConfig(TrainingArguments):
+    # What this method prompts with, where neither the user nor the model says otherwise.
+    method_prompt: ClassVar[PromptSettings] = PromptSettings()
+
     instruction: str | None = option(None, "Follows each question. By default the model's saved one, or ours.")
+    thinking: bool | None = option(None, "Switches a chat template's own thinking mode (Qwen3.5) on or off.")
     box_frame: str | None = option(None, "What the model's coordinates count. Known families need none.", BoxFrame)
     min_pixels: int | None = option(None, "Smaller images are scaled up to this area (Qwen families).")
     max_pixels: int | None = option(None, "Larger images are scaled down to this area; by default 200,704.")
@@ -64,6 +69,14 @@ class TrainingConfig(TrainingArguments):
         self.require_above(0, "gradient_accumulation_steps", "num_train_epochs")
         if not 0 <= self.eval_share <= 0.5:
             raise PoliaError(f"eval_share must be from 0 to 0.5, not {self.eval_share}")
+        if not 0 <= self.seed < 2**32:
+            raise PoliaError(f"seed must be from 0 to 2**32 - 1, not {self.seed}")
+        if self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+            raise PoliaError("a schedule that follows the evaluation loss is not supported: there is no such loss")
+        if self.load_best_model_at_end:
+            self.metric_for_best_model: str | None = self.metric_for_best_model or "accuracy"
+        if (self.metric_for_best_model or "iou").removeprefix("eval_") not in ("accuracy", "iou"):
+            raise PoliaError(f"metric_for_best_model must be accuracy or iou, not {self.metric_for_best_model}")
 
         # The kernels run on CPU and CUDA tensors only.
         self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()
@@ -82,6 +95,15 @@ class TrainingConfig(TrainingArguments):
             value = getattr(self, name)
             if value is not None and not value > bound:
                 raise PoliaError(f"{name} must be above {bound}, not {value}")
+
+    def steps_per_epoch(self, rows: int) -> int:
+        size = self.per_device_train_batch_size
+        batches = rows // size if self.dataloader_drop_last else math.ceil(rows / size)
+        return math.ceil(batches / self.gradient_accumulation_steps)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
 
     @property
     def prompt_settings(self) -> PromptSettings:

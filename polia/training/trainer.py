@@ -1,8 +1,8 @@
 """The base of every trainer: it checks the data, readies the model, evaluates and keeps the log."""
 
 import logging
+import math
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -44,17 +44,15 @@ class BaseTrainer(Trainer):
         self.args = args
         train_rows = load_rows(train_dataset)
         eval_rows = None if eval_dataset is None else load_rows(eval_dataset)
-        config = loading.load_config(model) if isinstance(model, str | Path) else model.config
-        if processing_class is None and not config.name_or_path:
-            raise PoliaError("pass processing_class: this model was not loaded from a folder or the hub")
-        processor = processing_class or loading.load_processor(config.name_or_path)
-        self.encoder = PromptEncoder(processor, config, args.prompt_settings)
+        config, processor = loading.config_and_processor(model, processing_class)
+        self.encoder = PromptEncoder(processor, config, args.prompt_settings, args.method_prompt)
         # Before the weights are loaded, so that a bad row is reported at once.
         train_rows, eval_rows = self._split(train_rows, eval_rows)
+        self._check_schedule(train_rows, eval_rows)
 
         policy = loading.load_model(model) if isinstance(model, str | Path) else model
         loading.prepare_for_training(policy, freeze_vision=args.freeze_vision)
-        policy.config.polia = asdict(self.encoder.settings)
+        policy.config.polia = self.encoder.settings.apart_from(args.method_prompt)
         if not can_pack(config):
             logger.warning("%s gets plain replay: its image and prompt run once per rollout.", config.model_type)
         use_cache = getattr(policy.config, "use_cache", True)
@@ -118,6 +116,18 @@ class BaseTrainer(Trainer):
         args.eval_strategy = IntervalStrategy.NO
         return train_rows, None
 
+    def _check_schedule(self, train_rows: Rows, eval_rows: Rows | None) -> None:
+        args = self.args
+        if args.steps_per_epoch(len(train_rows)) < getattr(args, "updates_per_batch", 1):
+            raise PoliaError(
+                f"{len(train_rows)} training rows do not fill one batch; lower per_device_train_batch_size, "
+                "gradient_accumulation_steps or updates_per_batch"
+            )
+        if metric := (args.metric_for_best_model or "").removeprefix("eval_"):
+            column = {"accuracy": "answer", "iou": "boxes"}[metric]
+            if eval_rows is None or not any(getattr(eval_rows[i], column) for i in range(len(eval_rows))):
+                raise PoliaError(f"metric_for_best_model is {metric}, but no held-out row has '{column}'")
+
     def sample(
         self, prompts: list[Prompt], *, group_size: int, temperature: float, seed: int = 0
     ) -> list[list[Rollout]]:
@@ -146,6 +156,29 @@ class BaseTrainer(Trainer):
         result = super().train(resume or None, **options)
         self.save_model()
         return result
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        # Trainer's own loader skips weights that were saved under other names: for Qwen2.5-VL, nearly all.
+        try:
+            self.model.load_state_dict(loading.load_model(resume_from_checkpoint).state_dict())
+        except RuntimeError as error:
+            raise PoliaError(f"{resume_from_checkpoint} is a checkpoint of another model: {error!s:.200}") from error
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        def settings() -> list[Any]:
+            names = "initial_lr", "weight_decay", "betas", "eps"
+            return [[group.get(name) for name in names] for group in self.optimizer.param_groups]
+
+        asked = settings()
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if settings() != asked:
+            raise PoliaError(
+                f"{checkpoint} has another learning rate or other optimiser settings, which a resume would keep; "
+                "to change them, start a new run with the checkpoint as its model"
+            )
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         batches, denominator = self.next_step(epoch_iterator, num_batches)
@@ -177,12 +210,17 @@ class BaseTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
+            # fp16's loss scaling overflows now and then by design, and skips that step.
+            if not math.isfinite(logs["loss"] + (0 if self.args.fp16 else logs.get("grad_norm", 0))):
+                raise PoliaError(f"training diverged by step {self.state.global_step}; lower learning_rate")
             logs |= self.meter.take(self._steps_unlogged)
             self._steps_unlogged = 0
         super().log(logs, start_time)
 
 
 def refuse_used_folder(folder: Path) -> None:
+    if folder.is_file():
+        raise PoliaError(f"output_dir {folder} is a file")
     log = folder / METRICS_FILE
     if (log.is_file() and log.stat().st_size) or (folder / "config.json").exists() or any(folder.glob("checkpoint-*")):
         raise PoliaError(f"{folder} already holds a run or a model; choose another output_dir, or resume that run")

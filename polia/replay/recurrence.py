@@ -1,0 +1,154 @@
+"""Qwen3.5's linear attention over a packed row.
+
+These layers ignore any mask: each carries a short convolution window and a recurrent state from token to token.
+So each segment is run from a copy of what its parent left behind.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from importlib import import_module
+from itertools import groupby
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv1d, softplus
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+from transformers.activations import ACT2FN
+
+from ..errors import PoliaError
+from .layout import Placement, by_size, gather_rows
+
+# (layer, queries, keys and values before the convolution [L, C], log decay and beta [L, heads]) -> [L, heads, D]
+Recur = Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]
+
+
+class Memory(NamedTuple):
+    recent: Tensor  # [n, kernel - 1, C]: the convolution's last inputs
+    state: Tensor  # [n, heads, key size, value size], fp32
+
+
+def hook_recurrent_layers(model: PreTrainedModel, recur: Recur) -> dict[str, Recur]:
+    """The keyword that makes a call to the model use `recur`; none if the model has no such layers."""
+    if "linear_attention" not in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
+        return {}
+    for block in model.get_decoder().layers:
+        layer = getattr(block, "linear_attn", None)
+        if layer is not None and "forward" not in vars(layer):
+            layer.forward = MethodType(forward, layer)
+        elif layer is not None and getattr(layer.forward, "__func__", None) is not forward:
+            raise PoliaError(
+                "another library has replaced the linear-attention layers' forward, so they cannot be packed"
+            )
+    return {"polia_recur": recur}
+
+
+def forward(layer: Any, hidden_states: Tensor, *args: Any, polia_recur: Recur | None = None, **options: Any) -> Tensor:
+    if polia_recur is None:
+        return type(layer).forward(layer, hidden_states, *args, **options)
+    tokens = hidden_states.flatten(0, 1)
+    decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(tokens).float() + layer.dt_bias)
+    outputs = polia_recur(layer, layer.in_proj_qkv(tokens), decay, layer.in_proj_b(tokens).sigmoid())
+    gated = layer.norm(outputs.reshape(-1, layer.head_v_dim), layer.in_proj_z(tokens).reshape(-1, layer.head_v_dim))
+    return layer.out_proj(gated.reshape(*hidden_states.shape[:2], -1))
+
+
+def continue_from(
+    memory: Memory, layer: Any, mixed: Tensor, decay: Tensor, beta: Tensor, lengths: Tensor | None = None
+) -> tuple[Tensor, Memory]:
+    """Runs n sequences [n, T, *] on from their memory. Past its length, a sequence's decay and beta must be 0."""
+    window = torch.cat([memory.recent, mixed], dim=1)
+    kept, length = memory.recent.shape[1], mixed.shape[1]
+    if lengths is None:
+        recent = window[:, length:]
+    else:
+        last = lengths[:, None] + torch.arange(kept, device=lengths.device)
+        recent = window.take_along_dim(last[..., None], dim=1)
+    weight = layer.conv1d.weight
+    convolved = conv1d(window.transpose(1, 2), weight, layer.conv1d.bias, groups=len(weight))
+    parts = (
+        ACT2FN[layer.activation](convolved).transpose(1, 2).split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
+    )
+    sharing = layer.num_v_heads // layer.num_k_heads
+    query, key = (part.unflatten(-1, (-1, layer.head_k_dim)).repeat_interleave(sharing, dim=2) for part in parts[:2])
+
+    # Despite their names, these run flash-linear-attention's kernels where that package is installed.
+    rules = import_module(type(layer).__module__)
+    one_step = length == 1 and not torch.is_grad_enabled()
+    rule = rules.torch_recurrent_gated_delta_rule if one_step else rules.torch_chunk_gated_delta_rule
+    outputs, state = rule(
+        *(query, key, parts[2].unflatten(-1, (-1, layer.head_v_dim))),
+        g=decay,
+        beta=beta,
+        initial_state=memory.state,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+    return outputs, Memory(recent, state)
+
+
+class _Batch(NamedTuple):
+    places: Tensor  # [n, T] in the row; padding points at token 0
+    real: Tensor  # [n, T, 1] bool
+    lengths: Tensor  # [n]
+    parents: Tensor  # [n] into the memories so far, of which the first is empty
+    remembered: Tensor  # which of the n have memories that are needed later
+
+
+class TreeRecurrence:
+    """Runs the tree level by level, segments of similar length as one padded batch."""
+
+    def __init__(self, placements: Sequence[Placement], device: torch.device) -> None:
+        self._placements = [one for one in placements if one.own]
+        self._device = device
+
+    @cached_property
+    def _plan(self) -> tuple[list[_Batch], Tensor, Tensor]:
+        """The batches, where each token of the row lies in their outputs, and each root's memory."""
+        roots = [one.own for one in self._placements if not one.ancestors]
+        needed = {*roots, *(one.ancestors[-1] for one in self._placements if one.ancestors)}
+        memory_of: dict[range, int] = {}
+        batches = []
+        by_depth = sorted(self._placements, key=lambda one: len(one.ancestors))
+        for _, level in groupby(by_depth, key=lambda one: len(one.ancestors)):
+            for members in by_size(list(level)):
+                places = pad_sequence([torch.arange(one.own.start, one.own.stop) for one in members], batch_first=True)
+                lengths = torch.tensor([len(one.own) for one in members])
+                real = torch.arange(places.shape[1]) < lengths[:, None]
+                parents = torch.tensor([memory_of[one.ancestors[-1]] if one.ancestors else 0 for one in members])
+                remembered = [index for index, one in enumerate(members) if one.own in needed]
+                for index in remembered:
+                    memory_of[members[index].own] = len(memory_of) + 1
+                batches.append(_Batch(places, real[..., None], lengths, parents, torch.tensor(remembered).long()))
+        slots = torch.cat([batch.real.flatten() for batch in batches]).nonzero()[:, 0]
+        order = slots[torch.cat([batch.places.flatten() for batch in batches])[slots].argsort()]
+        return (
+            [_Batch(*(part.to(self._device) for part in batch)) for batch in batches],
+            order.to(self._device),
+            torch.tensor([memory_of[root] for root in roots], device=self._device),
+        )
+
+    def __call__(self, layer: nn.Module, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        return self.run(layer, mixed, decay, beta)[0]
+
+    def run(self, layer: Any, mixed: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, Memory]:
+        """The row's outputs, and what each root left behind."""
+        batches, order, roots = self._plan
+        memories = Memory(
+            mixed.new_zeros((1, layer.conv_kernel_size - 1, mixed.shape[1])),
+            decay.new_zeros((1, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)),
+        )
+        outputs = []
+        for batch in batches:
+            start = Memory(*(gather_rows(part, batch.parents) for part in memories))
+            own_decay, own_beta = (gather_rows(values, batch.places) * batch.real for values in (decay, beta))
+            own, left = continue_from(
+                start, layer, gather_rows(mixed, batch.places), own_decay, own_beta, batch.lengths
+            )
+            outputs.append(own.flatten(0, 1))
+            memories = Memory(
+                *(torch.cat([old, new[batch.remembered]]) for old, new in zip(memories, left, strict=True))
+            )
+        return torch.cat(outputs).index_select(0, order), Memory(*(part[roots] for part in memories))
