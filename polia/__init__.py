@@ -1,7 +1,8 @@
 """Post-train a vision-language model to reason from what it sees."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from .lazy import lazy_exports
 
 if TYPE_CHECKING:
     from .data.rows import Row
@@ -36,9 +37,4 @@ _HOMES = {
     "load_rows": ".data.sources",
 }
 
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use: transformers takes seconds to load, which `polia --help` should not wait for.
-    if name not in _HOMES:
-        raise AttributeError(f"module 'polia' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+__getattr__ = lazy_exports(__name__, _HOMES)

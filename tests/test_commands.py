@@ -12,6 +12,7 @@ from polia.cli import main
 from polia.method.commands import TrainInputs
 from polia.training.arguments import parse_settings
 from tests import tiny
+from tests.test_trainer import logged
 
 ROOT = Path(__file__).parents[1]
 PHOTOS = str(ROOT / "examples" / "photos.jsonl")
@@ -19,10 +20,6 @@ PHOTOS = str(ROOT / "examples" / "photos.jsonl")
 
 def parse(*arguments):
     return parse_settings("train", [str(argument) for argument in arguments], TrainInputs, PoliaConfig)
-
-
-def logged(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 @pytest.mark.parametrize(("size", "group_size"), [("3b", 16), ("7b", 9)])
@@ -96,7 +93,7 @@ def test_warmup_then_train_with_a_reward_from_a_file(tmp_path, saved_model):
 
 
 def test_the_demo_runs_offline_as_a_program(tmp_path):
-    command = [sys.executable, "-m", "polia", *shlex.split("demo --warmup_steps 3 --polia_steps 2")]
+    command = [sys.executable, "-m", "polia", *shlex.split("demo --warmup_steps 3 --steps 2")]
     environment = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT), "HOME": str(tmp_path)}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
     assert re.search(r"before POLIA +[\d.]+% +[\d.]+%\nafter POLIA +[\d.]+% +[\d.]+%", result.stdout)

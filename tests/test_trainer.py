@@ -78,16 +78,19 @@ def make_trainer(folder, family="qwen3_vl", *, model=None, rows=ROWS, rewards=(l
     trainer = PoliaTrainer(
         model or built, config, rows, rewards=rewards, processing_class=processor, callbacks=[recorder]
     )
-    trainer.recorder, trainer.sampled = recorder, []
-    sample = trainer.sample
+    trainer.recorder, trainer.sampled = recorder, record_samples(trainer)
+    return trainer
+
+
+def record_samples(trainer):
+    sample, groups = trainer.sample, []
 
     def recording_sample(*arguments, **options):
-        groups = sample(*arguments, **options)
-        trainer.sampled += groups
-        return groups
+        groups.extend(drawn := sample(*arguments, **options))
+        return drawn
 
     trainer.sample = recording_sample
-    return trainer
+    return groups
 
 
 def logged(folder):

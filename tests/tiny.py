@@ -24,7 +24,7 @@ def _template(image):
 
 def _text(tokenizer, **extra):
     return {
-        "vocab_size": len(tokenizer) + PADDING_ROWS,
+        "vocab_size": len(tokenizer),
         "hidden_size": 32,
         "intermediate_size": 48,
         "num_hidden_layers": 2,
@@ -84,10 +84,11 @@ def _llama_based(family, tokenizer):
     ), processor
 
 
-def make_model(family="qwen2_5_vl", device="cpu", words=()):
-    torch.manual_seed(0)
+def make_model(family="qwen2_5_vl", device="cpu", words=(), seed=0, padding=PADDING_ROWS):
+    torch.manual_seed(seed)
     build = _qwen if family.startswith("qwen") else _llama_based
     config, processor = build(family, make_tokenizer(list(words)))
+    config.text_config.vocab_size += padding
     model = hf.AutoModelForImageTextToText.from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
@@ -120,7 +121,7 @@ def mixed_rows():
     ]
 
 
-def plain_logprobs(model, segments, completion, temperature=1.0, excluded_ids=None):
+def plain_logits(model, segments, completion):
     """One sequence through the model's own forward and head: the reference for replay and rollout."""
     completion = torch.as_tensor(completion)
     inputs = {"input_ids": torch.cat([*(segment.token_ids for segment in segments), completion])[None]}
@@ -131,11 +132,15 @@ def plain_logprobs(model, segments, completion, temperature=1.0, excluded_ids=No
     if "image_grid_thw" in inputs:
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).int()
     model.base_model.rope_deltas = None
-    logits = model(**{name: value.to(model.device) for name, value in inputs.items()}, use_cache=False).logits
-    logits = logits[0, -len(completion) - 1 : -1] / temperature
+    inputs = {name: value.to(model.device) for name, value in inputs.items()}
+    return model(**inputs, use_cache=False, logits_to_keep=len(completion) + 1).logits[0, :-1].float()
+
+
+def plain_logprobs(model, segments, completion, temperature=1.0, excluded_ids=None):
+    logits = plain_logits(model, segments, completion) / temperature
     if excluded_ids:
         logits = logits.index_fill(1, torch.tensor(excluded_ids, device=model.device), -torch.inf)
-    return logits.log_softmax(-1).gather(1, completion[:, None].to(model.device))[:, 0]
+    return logits.log_softmax(-1).gather(1, torch.as_tensor(completion, device=model.device)[:, None])[:, 0]
 
 
 def flat_gradient(model):

@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,9 @@ class Rows:
     def __getitem__(self, index: int) -> Row:
         table, number = self._entries[index]
         return parse_row(table.records[number], table.image_root, self._unread)
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(len(self)))
 
     def __add__(self, other: "Rows") -> "Rows":
         return Rows(self._entries + other._entries, self._unread | other._unread)

@@ -12,7 +12,7 @@ from transformers import (
     Qwen3VLVideoProcessor,
 )
 
-from .scenes import COLOURS, SIDE, STEP
+from .scenes import SIDE
 
 # The question goes before the image. A model this small learns far sooner when image tokens can see it.
 _CHAT_TEMPLATE = (
@@ -40,16 +40,9 @@ def token_settings(tokenizer: PreTrainedTokenizerFast) -> dict[str, int]:
     return dict(zip(names, tokenizer.convert_tokens_to_ids(_CONTROL_TOKENS[1:]), strict=True))
 
 
-def make_model() -> tuple[Qwen3VLForConditionalGeneration, Any]:
+def make_model(words: list[str]) -> tuple[Qwen3VLForConditionalGeneration, Any]:
     """The model, drawn from torch's global generator, and its processor."""
-    coordinates = [str(edge * 1000 // SIDE) for edge in range(0, SIDE + 1, STEP)]
-    tokenizer = make_tokenizer(
-        [
-            *("How many shapes are ", "Is the ", " shape left of the ", " shape above the ", " one?", *COLOURS),
-            *('<think>{"bbox_2d": [', ']}, {"bbox_2d": [', *coordinates[1:], *(f", {n}" for n in coordinates)),
-            *("]}</think>", "<rethink>That settles it.</rethink><answer>", "yes", "no", "</answer>"),
-        ]
-    )
+    tokenizer = make_tokenizer(words)
     area = {"shortest_edge": SIDE * SIDE, "longest_edge": SIDE * SIDE}
     processor = Qwen3VLProcessor(
         Qwen2VLImageProcessor(size=area, patch_size=_PATCH, temporal_patch_size=1, do_normalize=False),

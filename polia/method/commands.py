@@ -27,13 +27,13 @@ class TrainInputs(Inputs):
 def train(arguments: Sequence[str]) -> None:
     inputs, config = parse_settings("polia train", arguments, TrainInputs, PoliaConfig)
     rewards = [_find_reward(name) for name in inputs.rewards]
-    PoliaTrainer(inputs.model, config, *inputs.rows(), rewards=rewards).train()
+    PoliaTrainer(inputs.model, config, inputs.rows(), inputs.eval_rows(), rewards=rewards).train()
     logger.info("The model and metrics.jsonl are in %s.", config.output_dir)
 
 
 def warmup(arguments: Sequence[str]) -> None:
     inputs, config = parse_settings("polia warmup", arguments, Inputs, WarmupConfig)
-    WarmupTrainer(inputs.model, config, *inputs.rows()).train()
+    WarmupTrainer(inputs.model, config, inputs.rows(), inputs.eval_rows()).train()
     logger.info("Warmed up. Continue with: polia train --model %s", config.output_dir)
 
 

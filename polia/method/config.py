@@ -30,7 +30,4 @@ class PoliaConfig(RolloutConfig):
         super().__post_init__()
 
     def objective(self) -> PolicyObjective:
-        try:
-            return PolicyObjective(**{name: getattr(self, name) for name in PolicyObjective.__dataclass_fields__})
-        except ValueError as error:
-            raise PoliaError(str(error)) from None
+        return self.build_objective(PolicyObjective)

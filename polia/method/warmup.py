@@ -14,7 +14,7 @@ from ..data.rows import Row
 from ..errors import PoliaError
 from ..models.prompts import Prompt
 from ..replay import replay
-from ..replay.tree import Segment, completion_tokens
+from ..replay.tree import Segment, completion_tokens, leaf_paths
 from ..training.config import TrainingConfig, option
 from ..training.trainer import BaseTrainer
 
@@ -44,13 +44,16 @@ class WarmupTrainer(BaseTrainer):
     def next_step(self, prompt_batches: Iterator[list[Prompt]], count: int) -> tuple[list[list[Segment]], Tensor]:
         with self.meter.timing("data"):
             batches = [[self._tree(prompt) for prompt in prompts] for prompts in islice(prompt_batches, count)]
-        return batches, torch.tensor(sum(len(tree.children[0].token_ids) for trees in batches for tree in trees))
+        return batches, torch.tensor(sum(len(path[-1].token_ids) for trees in batches for path in leaf_paths(trees)))
+
+    def example(self, prompt: Prompt) -> tuple[Segment, str]:
+        """What the model reads, and what it is taught to write."""
+        return prompt.segment, demonstration(prompt)
 
     def _tree(self, prompt: Prompt) -> Segment:
-        vocabulary = self.encoder.vocabulary
-        text = demonstration(prompt)
+        (segment, text), vocabulary = self.example(prompt), self.encoder.vocabulary
         end_token = self.processing_class.tokenizer.eos_token_id
-        return prompt.segment.followed_by([[*vocabulary.encode(vocabulary.as_text(text)), end_token]])
+        return segment.followed_by([[*vocabulary.encode(vocabulary.as_text(text)), end_token]])
 
     def micro_batch_loss(self, batch: list[Segment], denominator: Tensor) -> Tensor:
         token_ids, mask = (tensor.to(self.args.device) for tensor in completion_tokens(batch))

@@ -114,6 +114,10 @@ class PromptEncoder:
         text = self._render(row.question, len(sizes))
         return len(self.vocabulary.encode(text)) + self._tokens_added_by(tuple(sizes))
 
+    def check_length(self, row: Row, sizes: list[Size], limit: int) -> None:
+        if (length := self.length(row, sizes)) > limit:
+            raise PoliaError(f"the prompt has {length} tokens, more than max_prompt_length ({limit})")
+
     def _tokens_added_by(self, sizes: tuple[Size, ...]) -> int:
         if sizes not in self._added_tokens:
             text = self._render("?", len(sizes))
@@ -121,17 +125,17 @@ class PromptEncoder:
             self._added_tokens[sizes] = len(segment.token_ids) - len(self.vocabulary.encode(text))
         return self._added_tokens[sizes]
 
-    def encode_branches(self, row: Row, before: str, images: Sequence[Image.Image], after: str) -> list[Segment]:
+    def encode_branches(self, row: Row, before: str, images: Sequence[Image.Image], after: str) -> Segment:
         """Prompts that go on past the question with `before`, one of `images`, and `after`.
 
-        Returns the segment that they share, and then for each image the rest of its prompt.
+        Returns the segment that they share, with the rest of each prompt as a child.
         """
         more = [{"type": "text", "text": before}, {"type": "image"}, {"type": "text", "text": after}]
         text = self._render(row.question, len(row.images), more)
         # A placeholder is a token by itself, so a cut there changes no token.
         cut = text.rindex(self.processor.image_token)
         shared = self._process(text[:cut], [load_image(source) for source in row.images])
-        return [shared, *(self._process(text[cut:], [image], opens=False) for image in images)]
+        return replace(shared, children=tuple(self._process(text[cut:], [image], opens=False) for image in images))
 
     def _render(self, question: str, image_count: int, more: Sequence[dict[str, str]] = ()) -> str:
         text = self.vocabulary.as_text(f"{question}\n{self.settings.instruction}".strip())

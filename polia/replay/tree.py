@@ -16,6 +16,10 @@ class Segment:
     children: tuple["Segment", ...] = ()
 
     def followed_by(self, completions: Iterable[Sequence[int]]) -> "Segment":
+        """This tree of prompts, with the completions below each of its ends."""
+        if self.children:
+            completions = list(completions)
+            return replace(self, children=tuple(child.followed_by(completions) for child in self.children))
         leaves = (Segment(torch.tensor(token_ids, dtype=torch.int64)) for token_ids in completions)
         return replace(self, children=tuple(leaves))
 

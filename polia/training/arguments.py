@@ -22,20 +22,24 @@ from .trainer import refuse_used_folder
 
 
 @dataclass
-class Inputs:
+class Sources:
     model: str = field(metadata={"help": "A hub id or a folder."})
-    data: list[str] = field(metadata={"help": "Training rows: .jsonl, .json or .parquet files, or hub ids."})
+    data: list[str] = field(metadata={"help": "Rows: .jsonl, .json or .parquet files, or hub ids."})
     image_root: list[str] | None = option(None, "Where image paths start: one folder, or one per data file.")
+
+    def rows(self) -> Rows:
+        return _load_all(self.data, self.image_root, "image_root")
+
+
+@dataclass
+class Inputs(Sources):
     eval_data: list[str] | None = option(None, "Held-out rows. By default a share of the training rows.")
     eval_image_root: list[str] | None = option(None, "Like image_root, for eval_data. By default its files' folders.")
 
-    def rows(self) -> tuple[Rows, Rows | None]:
+    def eval_rows(self) -> Rows | None:
         if self.eval_image_root and not self.eval_data:
             raise PoliaError("eval_image_root needs eval_data")
-        train_rows = _load_all(self.data, self.image_root, "image_root")
-        return train_rows, _load_all(
-            self.eval_data, self.eval_image_root, "eval_image_root"
-        ) if self.eval_data else None
+        return _load_all(self.eval_data, self.eval_image_root, "eval_image_root") if self.eval_data else None
 
 
 def _load_all(sources: list[str], roots: list[str] | None, name: str) -> Rows:
@@ -58,7 +62,9 @@ def parse_settings(command: str, arguments: Sequence[str], inputs: type, config:
         [inputs, config],
         prog=command,
         usage="%(prog)s [--recipe FILE] --model MODEL --data FILE --output_dir FOLDER [options]",
-        epilog="The options of transformers.TrainingArguments, such as --max_steps and --seed, are flags too.",
+        epilog="The options of transformers.TrainingArguments, such as --max_steps and --seed, are flags too."
+        if issubclass(config, TrainingArguments)
+        else None,
         allow_abbrev=False,
     )
     parser.add_argument("--recipe", default=argparse.SUPPRESS, help="A YAML file of these options, by name.")
@@ -66,7 +72,7 @@ def parse_settings(command: str, arguments: Sequence[str], inputs: type, config:
     inherited = {setting.name for setting in fields(TrainingArguments)} - own
     for action in parser._actions:
         if action.dest == "output_dir":
-            action.required, action.help = True, "Receives the model, its checkpoints and metrics.jsonl."
+            action.required, action.help = True, "The folder for the results."
         elif action.dest in inherited:
             action.help = argparse.SUPPRESS
 
@@ -83,14 +89,19 @@ def parse_settings(command: str, arguments: Sequence[str], inputs: type, config:
         raise PoliaError(str(error)) from None
     if unknown:
         raise PoliaError(f"unknown option {unknown[0]}{_suggestion(unknown[0].lstrip('-'), names)}")
+    if isinstance(settings[1], TrainingArguments):
+        _check_outputs(settings[1])
+    return settings[0], settings[1]
+
+
+def _check_outputs(config: TrainingArguments) -> None:
     try:
-        for callback in get_reporting_integration_callbacks(settings[1].report_to):
+        for callback in get_reporting_integration_callbacks(config.report_to):
             callback()  # raises if its package is missing
     except (RuntimeError, ValueError) as error:
         raise PoliaError(f"report_to: {error}") from None
-    if not settings[1].resume_from_checkpoint:
-        refuse_used_folder(Path(settings[1].output_dir))  # now, not after the data and the model have loaded
-    return settings[0], settings[1]
+    if not config.resume_from_checkpoint:
+        refuse_used_folder(Path(config.output_dir))  # now, not after the data and the model have loaded
 
 
 def _recipe_flags(path: Path, names: list[str]) -> list[str]:

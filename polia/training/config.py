@@ -129,3 +129,10 @@ class RolloutConfig(TrainingConfig):
         self.require_above(1, "group_size")
         self.require_above(0, "temperature", "updates_per_batch")
         super().__post_init__()
+
+    def build_objective(self, kind: Any) -> Any:
+        """One of the kernels' objectives, from the settings that bear its fields' names."""
+        try:
+            return kind(**{one.name: getattr(self, one.name) for one in fields(kind) if hasattr(self, one.name)})
+        except ValueError as error:
+            raise PoliaError(str(error)) from None

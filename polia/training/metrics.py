@@ -13,7 +13,7 @@ import torch
 from transformers import ProgressCallback, TrainerCallback
 
 METRICS_FILE = "metrics.jsonl"
-_SHOWN = ("loss", "reward", "accuracy", "iou")
+_SHOWN = ("loss", "reward", "reverse_kl", "accuracy", "iou")
 
 
 class Meter:

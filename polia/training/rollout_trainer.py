@@ -17,7 +17,7 @@ from polia_kernels import LossOutput, count_denominator, linear_logprobs
 from ..models.prompts import Prompt
 from ..replay import replay
 from ..replay.tree import Segment, completion_tokens
-from ..scoring.reading import Rollout, describe
+from ..scoring.reading import Rollout
 from .trainer import BaseTrainer
 
 
@@ -28,6 +28,7 @@ class MicroBatch:
     token_ids: Tensor  # [B, T]
     mask: Tensor  # [B, T]
     sampler_logprobs: Tensor  # [B, T]
+    sampled_at: int  # the optimiser step
     # [B, T], of the weights that sampled; None while those are still the current weights
     old_logprobs: Tensor | None = None
     scores: Any = None  # whatever the method's loss needs
@@ -47,6 +48,10 @@ class RolloutTrainer(BaseTrainer):
 
     def fused_loss(self, hidden: Tensor, batch: MicroBatch, denominator: Tensor) -> LossOutput:
         raise NotImplementedError
+
+    @property
+    def uses_old_logprobs(self) -> bool:
+        return True
 
     def head_arguments(self, model: PreTrainedModel, batch: MicroBatch) -> dict[str, Any]:
         """What every fused function needs in order to score the distribution that was sampled."""
@@ -70,7 +75,7 @@ class RolloutTrainer(BaseTrainer):
             with self.meter.timing("data"):
                 prompts = list(islice(prompt_batches, count * self.args.updates_per_batch))
             batches = self._sample_and_score(prompts)
-            if batches[count:]:
+            if batches[count:] and self.uses_old_logprobs:
                 with self.meter.timing("old_policy"):
                     for batch in batches[count:]:
                         batch.old_logprobs = self.logprobs(self.model, batch)
@@ -89,7 +94,7 @@ class RolloutTrainer(BaseTrainer):
             groups = iter(self.sample(prompts, group_size=args.group_size, temperature=args.temperature, seed=seed))
             batches = [self._micro_batch(list(islice(groups, len(batch)))) for batch in prompt_batches]
         with self.meter.timing("score"):
-            self.meter.add_all(describe([one for batch in batches for group in batch.groups for one in group]))
+            self.meter.add_all(self.describe([one for batch in batches for group in batch.groups for one in group]))
         self.score(batches)
         return batches
 
@@ -107,14 +112,15 @@ class RolloutTrainer(BaseTrainer):
         logprobs = [torch.tensor(kept(one, one.completion.logprobs)) for group in groups for one in group]
         tensors = (*completion_tokens(trees), pad_sequence(logprobs, batch_first=True))
         token_ids, mask, sampler_logprobs = (tensor.to(self.args.device) for tensor in tensors)
-        return MicroBatch(groups, trees, token_ids, mask, sampler_logprobs)
+        return MicroBatch(groups, trees, token_ids, mask, sampler_logprobs, self.state.global_step)
 
     def micro_batch_loss(self, batch: MicroBatch, denominator: Tensor) -> Tensor:
         output = self.fused_loss(replay(self.model, batch.trees), batch, denominator)
         tokens = batch.mask.sum()
-        replayed = output.logprobs if batch.old_logprobs is None else batch.old_logprobs
-        gap = (replayed - batch.sampler_logprobs).abs().sum() / tokens.clamp_min(1)
-        for name, value in (output.metrics | {"sampler_gap": gap}).items():
+        if batch.sampled_at == self.state.global_step:
+            gap = (output.logprobs - batch.sampler_logprobs).abs().sum() / tokens.clamp_min(1)
+            self.meter.add("sampler_gap", gap, tokens)
+        for name, value in output.metrics.items():
             self.meter.add(name, value, tokens)
         return output.loss
 

@@ -90,10 +90,11 @@ class BaseTrainer(Trainer):
         """Raises PoliaError for a row that this trainer cannot learn from."""
         self._check_length(row, sizes)
 
+    def describe(self, rollouts: list[Rollout]) -> dict[str, list[float]]:
+        return describe(rollouts)
+
     def _check_length(self, row: Row, sizes: list[Size]) -> None:
-        length, limit = self.encoder.length(row, sizes), self.args.max_prompt_length
-        if length > limit:
-            raise PoliaError(f"the prompt has {length} tokens, more than max_prompt_length ({limit})")
+        self.encoder.check_length(row, sizes, self.args.max_prompt_length)
 
     def _screen(self, rows: Rows, *, training: bool) -> Rows:
         check = self.check_training_row if training else self._check_length
@@ -112,7 +113,7 @@ class BaseTrainer(Trainer):
             return train_rows, eval_rows
         if args.eval_on_start or args.load_best_model_at_end:
             raise PoliaError("there are no rows to evaluate on: give evaluation data, or raise eval_share")
-        logger.info("No evaluation: no rows are held out. Give evaluation data, or raise eval_share.")
+        logger.info("No evaluation: no rows are held out. Give evaluation data to have it.")
         args.eval_strategy = IntervalStrategy.NO
         return train_rows, None
 
@@ -125,7 +126,7 @@ class BaseTrainer(Trainer):
             )
         if metric := (args.metric_for_best_model or "").removeprefix("eval_"):
             column = {"accuracy": "answer", "iou": "boxes"}[metric]
-            if eval_rows is None or not any(getattr(eval_rows[i], column) for i in range(len(eval_rows))):
+            if eval_rows is None or not any(getattr(row, column) for row in eval_rows):
                 raise PoliaError(f"metric_for_best_model is {metric}, but no held-out row has '{column}'")
 
     def sample(
@@ -202,7 +203,7 @@ class BaseTrainer(Trainer):
         with meter.timing("total"):
             for start in range(0, len(rows), size):
                 prompts = self.encoder.encode_all([rows[i] for i in range(start, min(start + size, len(rows)))])
-                meter.add_all(describe([one for (one,) in self.sample(prompts, group_size=1, temperature=0)]))
+                meter.add_all(self.describe([one for (one,) in self.sample(prompts, group_size=1, temperature=0)]))
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in meter.take().items()}
         self.log(dict(metrics))
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)

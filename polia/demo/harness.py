@@ -1,0 +1,76 @@
+"""What the demos share: their options, their settings and the table at the end."""
+
+import argparse
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import logging as transformers_logging
+
+from ..method.warmup import WarmupConfig
+from ..training.trainer import refuse_used_folder
+
+HELD_OUT_SCENES = 300
+
+
+def run_settings(folder: Path, seed: int) -> dict[str, Any]:
+    return {
+        "output_dir": str(folder),
+        "seed": seed,
+        "use_cpu": True,
+        "max_completion_length": 32,
+        "gradient_accumulation_steps": 1,
+        "per_device_eval_batch_size": 100,
+        "logging_steps": 10,
+        "save_strategy": "no",
+    }
+
+
+def warmup_config(folder: Path, seed: int) -> WarmupConfig:
+    return WarmupConfig(
+        **run_settings(folder, seed),
+        instruction="",
+        per_device_train_batch_size=32,
+        learning_rate=2e-3,
+        adam_beta2=0.95,
+        warmup_steps=20,
+        eval_strategy="no",
+    )
+
+
+def demo_options(
+    program: str, description: str | None, arguments: Sequence[str], warmup_steps: int, steps: int
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=f"{program} demo", description=description)
+    parser.add_argument("--seed", type=_at_least(0), default=0)
+    parser.add_argument("--output_dir", type=Path, help="by default a new folder under runs/")
+    parser.add_argument("--warmup_steps", type=_at_least(1), default=warmup_steps)
+    parser.add_argument("--steps", type=_at_least(1), default=steps, help="after the warm start")
+    options = parser.parse_args(arguments)
+    if options.output_dir is None:
+        Path("runs").mkdir(exist_ok=True)
+        options.output_dir = Path(tempfile.mkdtemp(prefix="demo-", dir="runs"))
+    for folder in (options.output_dir, options.output_dir / program):
+        refuse_used_folder(folder)
+    transformers_logging.disable_progress_bar()
+    return options
+
+
+def _at_least(lowest: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"must be {lowest} or more")
+        return int(text)
+
+    return count
+
+
+def show_results(
+    method: str, before: Mapping[str, float], after: Mapping[str, float], folder: Path, columns: Mapping[str, str]
+) -> None:
+    """`columns` gives each heading's metric."""
+    print(f"\n{f'{HELD_OUT_SCENES} held-out scenes':<22}" + "".join(f"{heading:>10}" for heading in columns))
+    for name, metrics in ((f"before {method}", before), (f"after {method}", after)):
+        print(f"{name:<22}" + "".join(f"{metrics[metric]:>10.1%}" for metric in columns.values()))
+    print(f"\nThe models and their logs are in {folder}")

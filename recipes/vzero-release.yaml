@@ -1,0 +1,24 @@
+# The V-Zero authors' released launcher: vzero train --recipe recipes/vzero-release.yaml --data train.parquet
+model: Qwen/Qwen3.5-4B
+teacher: Qwen/Qwen3.5-27B
+output_dir: runs/vzero-release
+thinking: false
+
+# 32 prompts x 8 rollouts are sampled at once, and make two updates. 60 such batches are 120 optimiser steps.
+group_size: 8
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 16
+updates_per_batch: 2
+max_steps: 120
+
+alpha: 0.5
+aggregation: token_mean
+negative: downsampled
+
+max_prompt_length: 25000
+max_completion_length: 2048
+max_pixels: 16777216
+learning_rate: 1e-6
+weight_decay: 0.01
+max_grad_norm: 1.0
+gradient_checkpointing: true

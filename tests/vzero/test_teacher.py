@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from polia import Row
+from polia.replay.tree import Segment
+from tests import tiny
+from vzero.teacher import AFTER_CROP, BEFORE_CROP, Teacher
+
+
+def whole_prompt(processor, row, crop):
+    """The teacher's prompt, written out and processed in one piece."""
+    parts = [*[{"type": "image"}] * len(row.images), {"type": "text", "text": f"{row.question}\nLook.{BEFORE_CROP}"}]
+    parts += [{"type": "image"}, {"type": "text", "text": AFTER_CROP}]
+    text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    inputs = processor(text=[text], images=[[*row.images, crop]], return_tensors="pt")
+    return Segment(
+        inputs["input_ids"][0], {name: x for name, x in inputs.items() if name.startswith(("pixel", "image"))}
+    )
+
+
+@pytest.mark.parametrize("family", tiny.PACKED + tiny.PLAIN)
+def test_both_views_equal_separate_plain_forwards(family, device):
+    model, processor = tiny.make_model(family, device)
+    plain, _ = tiny.make_model(family, device)
+    teacher = Teacher(model, tiny.make_encoder(model, processor), (250, 251))
+    rows = [Row("What is small?", (tiny.noise(120, 70),)), Row("Two?", (tiny.noise(64, 64), tiny.noise(70, 90)))]
+    crops = [[tiny.noise(size, 60), tiny.noise(size + 1, 60).resize((size, 60))] for size in (61, 100)]
+    groups = [[torch.randint(200, (length,)).tolist() for length in lengths] for lengths in ((5, 1, 70), (2, 9))]
+    forwards = []
+    model.get_decoder().register_forward_pre_hook(lambda *_: forwards.append(1))
+
+    logprobs, hidden = teacher.score([teacher.tree(*group) for group in zip(rows, crops, groups, strict=True)])
+    assert len(forwards) == (1 if family in tiny.PACKED else 4)
+    assert not logprobs.requires_grad
+    rollouts = [(row, pair, ids) for row, pair, group in zip(rows, crops, groups, strict=True) for ids in group]
+    for index, (row, pair, ids) in enumerate(rollouts):
+        expected = [
+            tiny.plain_logprobs(plain, [whole_prompt(processor, row, crop)], ids, 1, (250, 251)) for crop in pair
+        ]
+        torch.testing.assert_close(logprobs[:, index, : len(ids)], torch.stack(expected), rtol=0, atol=1e-4)
+        first = model.lm_head(hidden[index, 0]).index_fill(0, torch.tensor([250, 251], device=device), -torch.inf)
+        assert first.log_softmax(0)[ids[0]].item() == pytest.approx(expected[0][0].item(), abs=1e-4)
+    assert (logprobs[0] - logprobs[1]).abs().max() > 1e-3

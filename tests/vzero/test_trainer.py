@@ -1,0 +1,176 @@
+import copy
+import random
+from collections import UserDict
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+from polia import PoliaError
+from polia.demo.model import make_tokenizer
+from tests import reference, tiny
+from tests.test_trainer import Recorder, logged, record_samples
+from tests.vzero.test_teacher import whole_prompt
+from vzero import VZeroConfig, VZeroTrainer
+from vzero.views import make_views
+
+ROWS = [
+    {"image": tiny.noise(120 + i, 90), "question": f"Detail {i}?", "boxes": [[5 * i, 10, 30 + 9 * i, 40]]}
+    for i in range(4)
+]
+
+
+def talkative(family, seed=0, padding=tiny.PADDING_ROWS):
+    model, processor = tiny.make_model(family, seed=seed, padding=padding)
+    model.generation_config.eos_token_id = list(range(40))  # so that lengths differ
+    return model, processor
+
+
+def make_trainer(folder, family="qwen3_5", *, rows=ROWS, teacher="other", teacher_processor=None, **settings):
+    model, processor = talkative(family)
+    if teacher == "other":
+        teacher, teacher_processor = talkative(settings.pop("teacher_family", family), seed=1, padding=2)
+    defaults = {"output_dir": str(folder), "group_size": 4, "max_completion_length": 6, "max_grad_norm": 0}
+    defaults |= {"learning_rate": 1e-3, "use_cpu": True, "bf16": False, "disable_tqdm": True}
+    config = VZeroConfig(**tiny.prompt_settings(family) | defaults | settings)
+    recorder = Recorder()
+    parts = {"teacher_processor": teacher_processor, "processing_class": processor, "callbacks": [recorder]}
+    trainer = VZeroTrainer(model, config, rows, teacher=teacher, **parts)
+    trainer.recorder, trainer.sampled = recorder, record_samples(trainer)
+    return trainer
+
+
+def expected_gradient(trainer, groups, crops, *, current, old):
+    """The method, one rollout and one view at a time, through the models' own forwards."""
+    args, teacher, usable = trainer.args, trainer.teacher.model, len(trainer.processing_class.tokenizer)
+    student, sampler = copy.deepcopy(trainer.model), copy.deepcopy(trainer.model)
+    student.load_state_dict(current), sampler.load_state_dict(old)
+    excluded = [token for token in trainer.excluded_ids if token < usable]
+    possible = [token for token in range(usable) if token not in excluded]
+
+    def distribution(model, segment, ids, temperature=1.0):
+        return (tiny.plain_logits(model, [segment], ids)[:, possible] / temperature).log_softmax(-1)
+
+    losses = []
+    for group, pair in zip(groups, crops, strict=True):
+        prompt = group[0].prompt
+        sampled = [one.completion.token_ids for one in group if not (args.mask_truncated and one.completion.truncated)]
+        places = [(range(len(ids)), [possible.index(token) for token in ids]) for ids in sampled]
+        prompts = [whole_prompt(trainer.teacher.encoder.processor, prompt.row, crop) for crop in pair]
+        views = [[distribution(teacher, view, ids) for ids in sampled] for view in prompts]
+        positive, negative = ([row[at].tolist() for row, at in zip(view, places, strict=True)] for view in views)
+        options = (0 if args.gate == "off" else args.alpha), args.gamma, args.gate == "token"
+        gates = reference.evidence_gate(positive, negative, [0] * len(sampled), *options)
+        for ids, at, taught, gate in zip(sampled, places, views[0], gates, strict=True):
+            now, then = (distribution(model, prompt.segment, ids, args.temperature) for model in (student, sampler))
+            gate = torch.tensor(gate, device=now.device)
+            if args.loss == "exact":
+                losses.append(gate * (now.exp() * (now - taught)).sum(-1))
+                continue
+            advantage = -gate * (now[at].detach() - taught[at]).clamp(-10, 10)
+            ratio = (now[at] - then[at].detach()).exp()
+            loss = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+            losses.append(torch.where(advantage < 0, torch.minimum(loss, -3 * advantage), loss))
+    means = torch.cat(losses) if args.aggregation == "token_mean" else torch.stack([loss.mean() for loss in losses])
+    means.mean().backward()
+    return tiny.flat_gradient(student)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"gradient_checkpointing": True, "gate": "token", "gamma": 2.0},
+        {"family": "qwen2_5_vl", "alpha": 0.5, "aggregation": "token_mean", "updates_per_batch": 2},
+        {"family": "qwen3_vl", "teacher_family": "qwen2_5_vl", "negative": "nearby", "temperature": 0.8},
+        {"family": "idefics3", "gate": "off"},
+        {"family": "qwen2_vl", "mask_truncated": True, "group_size": 6},
+        {"loss": "exact", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 1},
+        {"family": "qwen3_vl", "loss": "exact", "updates_per_batch": 2, "temperature": 1.3},
+    ],
+    ids=str,
+)
+def test_each_steps_gradient_is_the_methods(tmp_path, settings, device):
+    trainer = make_trainer(tmp_path, use_cpu=device.type == "cpu", **settings)
+    trainer.train()
+    weights, updates = trainer.recorder.weights, trainer.args.updates_per_batch
+    assert len(weights) == 2
+    for step, actual in enumerate(trainer.recorder.gradients):
+        if step % updates == 0:
+            rng = random.Random(f"views {trainer.args.seed} {step}")
+        groups = trainer.sampled[2 * step : 2 * step + 2]
+        crops = [make_views(group[0].prompt.row, trainer.args.negative, rng) for group in groups]
+        expected = expected_gradient(trainer, groups, crops, current=weights[step], old=weights[step - step % updates])
+        assert reference.relative_error(actual, expected) < 1e-5
+
+
+class Sealed(UserDict):
+    def __getitem__(self, name):
+        assert name != "answer", "training read an answer"
+        return super().__getitem__(name)
+
+
+def test_training_never_reads_an_answer(tmp_path, device):
+    rows = [Sealed(row | {"answer": "7"}) for row in ROWS]
+    trainer = make_trainer(tmp_path, rows=rows, use_cpu=device.type == "cpu", bf16=True)
+    trainer.train()
+    first = logged(tmp_path)[0]
+    assert {"evidence_score", "gate_spread", "reverse_kl", "seconds/teacher"} <= first.keys()
+    assert not {"accuracy", "iou"} & first.keys()
+    with pytest.raises(AssertionError, match="read an answer"):
+        trainer.evaluate(rows)
+
+
+@pytest.mark.parametrize("decay", [None, 0.9])
+def test_a_self_teacher_is_frozen_or_a_moving_average(tmp_path, decay):
+    trainer = make_trainer(tmp_path, teacher="self", teacher_decay=decay)
+    trainer.train()
+    start, middle = trainer.recorder.weights
+    end = trainer.model.state_dict()
+    expected = {name: 0.81 * start[name] + 0.09 * middle[name] + 0.1 * end[name] for name in start} if decay else start
+    torch.testing.assert_close(trainer.teacher.model.state_dict(), expected, rtol=1e-6, atol=1e-7)
+
+
+def test_a_resume_restores_the_moving_average(tmp_path):
+    settings = {"teacher": "self", "teacher_decay": 0.5, "max_steps": 3, "save_steps": 1}
+    whole = make_trainer(tmp_path, **settings)
+    whole.train()
+    make_trainer(tmp_path, **settings).train(str(tmp_path / "checkpoint-1"))
+    saved = AutoModelForImageTextToText.from_pretrained(tmp_path)
+    torch.testing.assert_close(saved.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_word_sampled_letter_by_letter_reaches_the_teacher_as_it_was(tmp_path):
+    trainer = make_trainer(tmp_path, max_steps=1)
+    read = []
+    trainer.teacher.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: read.extend(ids[0][0].tolist())
+    )
+    trainer.train()
+    # Random bytes are rarely valid UTF-8, so text could not carry these ids.
+    longest = max((one.completion.token_ids for one in trainer.sampled[0]), key=len)[:-1]
+    assert trainer.encoder.vocabulary.encode(trainer.encoder.vocabulary.decode(longest)) != longest
+    assert sum(read[start : start + len(longest)] == longest for start in range(len(read))) == 2
+
+
+def test_a_teacher_with_another_tokenizer_is_refused_with_the_reason(tmp_path):
+    teacher, processor = talkative("qwen3_5")
+    processor.tokenizer = make_tokenizer(["door"])
+    with pytest.raises(PoliaError, match=r"same tokenizer; they differ on \d+ tokens, such as .* for the teacher"):
+        make_trainer(tmp_path, teacher=teacher, teacher_processor=processor)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rows": [{"image": tiny.noise(9, 9), "question": "?"}]}, "row 1: missing field 'boxes'"),
+        ({"teacher_decay": 0.9}, "needs the teacher to be `self`"),
+        ({"gate": "off", "alpha": 0.5}, "alpha has no effect"),
+        ({"loss": "exact", "clip_low": 0.1}, "clip_low has no effect"),
+        ({"negative": "grey"}, "negative must be one of"),
+        ({"thinking": True}, "has no such mode"),
+    ],
+)
+def test_bad_settings_are_refused_before_training(tmp_path, settings, message):
+    with pytest.raises(PoliaError, match=message):
+        make_trainer(tmp_path, **settings)

@@ -1,0 +1,29 @@
+"""`vzero train` and `vzero prepare`."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from polia.training.arguments import Inputs, Sources, parse_settings
+
+from .config import VZeroConfig
+from .prepare import PrepareConfig, propose_boxes
+from .trainer import VZeroTrainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class TrainInputs(Inputs):
+    teacher: str = field(metadata={"help": "A hub id or a folder, or `self` for a copy of the model."})
+
+
+def train(arguments: Sequence[str]) -> None:
+    inputs, config = parse_settings("vzero train", arguments, TrainInputs, VZeroConfig)
+    VZeroTrainer(inputs.model, config, inputs.rows(), inputs.eval_rows(), teacher=inputs.teacher).train()
+    logger.info("The model and metrics.jsonl are in %s.", config.output_dir)
+
+
+def prepare(arguments: Sequence[str]) -> None:
+    sources, config = parse_settings("vzero prepare", arguments, Sources, PrepareConfig)
+    propose_boxes(sources.model, sources.rows(), config)

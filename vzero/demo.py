@@ -1,0 +1,97 @@
+"""`vzero demo`: a model that can read a small dot in a crop teaches itself to read it in the full image."""
+
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw
+
+from polia.demo.harness import HELD_OUT_SCENES, demo_options, run_settings, show_results, warmup_config
+from polia.demo.model import make_model
+from polia.demo.scenes import SIDE
+from polia.method.warmup import WarmupTrainer
+from polia.models.prompts import Prompt
+from polia.replay.tree import Segment
+
+from .config import VZeroConfig
+from .teacher import AFTER_CROP, BEFORE_CROP
+from .trainer import VZeroTrainer
+from .views import make_views
+
+WARMUP_STEPS = 300
+VZERO_STEPS = 300
+_VZERO_BATCH = 16
+_COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255), "white": (255, 255, 255)}
+_CORNERS = ("top left", "top right", "bottom left", "bottom right")
+_QUESTION = "What colour is the dot at the {}?"
+_SMALL_DOT, _LARGE_DOT = 3, 16  # pixels
+_QUARTER = SIDE // 2
+
+
+def make_rows(count: int, seed: str, dot: int = _SMALL_DOT) -> list[dict[str, Any]]:
+    """Each quarter of a dim, speckled image has a dot; the question asks for the colour of one."""
+    rng = random.Random(seed)
+    return [_scene(rng, dot) for _ in range(count)]
+
+
+def _scene(rng: random.Random, dot: int) -> dict[str, Any]:
+    image = Image.frombytes("RGB", (SIDE, SIDE), rng.randbytes(3 * SIDE * SIDE)).point(lambda value: value // 8)
+    dots = []
+    for corner in range(4):
+        x, y = (side * _QUARTER + rng.randint(1, _QUARTER - dot - 1) for side in (corner % 2, corner // 2))
+        colour = rng.choice(list(_COLOURS))
+        ImageDraw.Draw(image).rectangle((x, y, x + dot - 1, y + dot - 1), _COLOURS[colour])
+        box = [x - 1, y - 1, x + dot + 1, y + dot + 1]
+        dots.append({"question": _QUESTION.format(_CORNERS[corner]), "answer": colour, "boxes": [box]})
+    return {"image": image} | rng.choice(dots)
+
+
+class _CropReading(WarmupTrainer):
+    """Stands in for pretraining. It teaches large dots in the full image, and small ones only where a crop is shown."""
+
+    def example(self, prompt: Prompt) -> tuple[Segment, str]:
+        row, answer = prompt.row, f"<answer>{prompt.row.answer}</answer>"
+        if not row.boxes:
+            return prompt.segment, answer
+        crops = make_views(row, None, random.Random())
+        return self.encoder.encode_branches(row, BEFORE_CROP, crops, AFTER_CROP), answer
+
+
+def warm_up(folder: Path, seed: int, steps: int = WARMUP_STEPS) -> dict[str, float]:
+    torch.manual_seed(seed)
+    words = [_QUESTION.partition("{}")[0], *_CORNERS, *_COLOURS, BEFORE_CROP, AFTER_CROP, "<answer>", "</answer>"]
+    model, processor = make_model(words)
+    config = warmup_config(folder, seed)
+    quarter = steps * config.per_device_train_batch_size // 4
+    rows = make_rows(quarter, f"crops {seed}")
+    rows += [row | {"boxes": None} for row in make_rows(3 * quarter, f"large {seed}", _LARGE_DOT)]
+    trainer = _CropReading(model, config, rows, _held_out(seed), processing_class=processor)
+    trainer.train()
+    return trainer.evaluate()
+
+
+def distil(start: Path, folder: Path, seed: int, steps: int = VZERO_STEPS, **changes: Any) -> dict[str, float]:
+    """Trains the model in `start` with V-Zero, and returns its held-out metrics. `changes` go to VZeroConfig."""
+    settings: dict[str, Any] = {"per_device_train_batch_size": _VZERO_BATCH, "learning_rate": 3e-4, "eval_steps": 100}
+    config = VZeroConfig(**run_settings(folder, seed) | settings | changes)
+    scenes = make_rows(steps * _VZERO_BATCH, f"vzero {seed}")
+    rows = [{name: scene[name] for name in ("image", "question", "boxes")} for scene in scenes]
+    trainer = VZeroTrainer(start, config, rows, _held_out(seed), teacher="self")
+    trainer.train()
+    return trainer.evaluate()
+
+
+def _held_out(seed: int) -> list[dict[str, Any]]:
+    return make_rows(HELD_OUT_SCENES, f"held out {seed}")
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = demo_options("vzero", __doc__, arguments, WARMUP_STEPS, VZERO_STEPS)
+    folder = options.output_dir
+    print("1/2 Warm start: the model learns to read large dots, and small ones in a crop.", flush=True)
+    before = warm_up(folder / "warmup", options.seed, options.warmup_steps)
+    print("2/2 V-Zero: a frozen copy sees the crops, and teaches the model. No row has an answer.", flush=True)
+    after = distil(folder / "warmup", folder / "vzero", options.seed, options.steps)
+    show_results("V-Zero", before, after, folder, {"accuracy": "eval_accuracy"})

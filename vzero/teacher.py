@@ -1,0 +1,64 @@
+"""The teacher, which scores a group under both crops in one forward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from polia.data.rows import Row
+from polia.errors import PoliaError
+from polia.models.prompts import PromptEncoder
+from polia.replay import replay
+from polia.replay.tree import Segment, completion_tokens
+from polia_kernels import linear_logprobs
+
+BEFORE_CROP = "\nHere is a crop of the region of interest:\n"
+AFTER_CROP = "\nUse the crop as evidence and the full image as context."
+
+
+class TeacherScores(NamedTuple):
+    logprobs: Tensor  # [views, B, T]; the positive view is first
+    hidden: Tensor  # [B, T, H], under the positive view
+
+
+@dataclass
+class Teacher:
+    model: PreTrainedModel
+    encoder: PromptEncoder
+    excluded_ids: tuple[int, ...]
+
+    def tree(self, row: Row, crops: Sequence[Image.Image], completions: Sequence[Sequence[int]]) -> Segment:
+        """The image and question, below them each crop, and below each crop the student's own token ids."""
+        return self.encoder.encode_branches(row, BEFORE_CROP, crops, AFTER_CROP).followed_by(completions)
+
+    @torch.no_grad()
+    def score(self, trees: Sequence[Segment]) -> TeacherScores:
+        device, head = self.model.device, self.model.get_output_embeddings()
+        token_ids, mask = (tensor.to(device) for tensor in completion_tokens(trees))
+        hidden = replay(self.model, trees)
+        logprobs = linear_logprobs(hidden, head.weight, token_ids, mask, bias=head.bias, excluded_ids=self.excluded_ids)
+        # The leaves come group by group, and within a group view by view.
+        sizes = [sum(len(view.children) for view in tree.children) for tree in trees]
+        groups = torch.arange(len(mask), device=device).split(sizes)
+        rows = torch.cat([leaves.view(len(trees[0].children), -1) for leaves in groups], dim=1)  # [views, B]
+        return TeacherScores(logprobs[rows], hidden[rows[0]])
+
+    @torch.no_grad()
+    def follow(self, student: PreTrainedModel, decay: float) -> None:
+        for own, theirs in zip(self.model.parameters(), student.parameters(), strict=True):
+            own.lerp_(theirs, 1 - decay)
+
+
+def check_same_tokenizer(student: Any, teacher: Any) -> None:
+    ours, theirs = student.get_vocab(), teacher.get_vocab()
+    if differing := [token for token in {**ours, **theirs} if ours.get(token) != theirs.get(token)]:
+        token = min(differing)
+        raise PoliaError(
+            "the teacher reads the student's token ids, so both need the same tokenizer; "
+            f"they differ on {len(differing):,} tokens, such as {token!r}, which is {ours.get(token, 'missing')} "
+            f"for the student and {theirs.get(token, 'missing')} for the teacher"
+        )

@@ -1,0 +1,198 @@
+"""V-Zero: the student imitates a teacher that sees the evidence, most where the evidence mattered."""
+
+import copy
+import random
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, TrainerCallback
+
+from polia.data.images import Size
+from polia.data.rows import Row
+from polia.data.sources import RowSource, load_rows
+from polia.errors import PoliaError
+from polia.models import loading, vocabulary
+from polia.models.families import family_of
+from polia.models.prompts import PromptEncoder
+from polia.scoring.reading import Rollout
+from polia.training.rollout_trainer import MicroBatch, RolloutTrainer
+from polia_kernels import LossOutput, evidence_gate, evidence_scores, linear_distill_loss, linear_reverse_kl
+
+from .config import VZeroConfig
+from .teacher import Teacher, check_same_tokenizer
+from .views import check_views, make_views
+
+_TEACHER_FOLDER = "teacher"
+
+
+@dataclass
+class _Scores:
+    gate: Tensor  # [B] or [B, T]
+    teacher: Tensor  # under the positive view: log-probs [B, T], or for the exact loss hidden states [B, T, H]
+
+
+class VZeroTrainer(RolloutTrainer):
+    """Trains a vision-language model with V-Zero. The training rows' answers are never read.
+
+    Args:
+        teacher: a hub id, a folder, a loaded model, or "self" for a copy of the student.
+        teacher_processor: needed only for a teacher that was not loaded from a folder or the hub.
+
+    The other arguments are those of `PoliaTrainer`, less the rewards.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | PreTrainedModel,
+        args: VZeroConfig,
+        train_dataset: RowSource,
+        eval_dataset: RowSource | None = None,
+        *,
+        teacher: str | Path | PreTrainedModel,
+        teacher_processor: Any = None,
+        processing_class: Any = None,
+        **options: Any,
+    ) -> None:
+        own_teacher = teacher == "self"
+        if teacher is model and not isinstance(model, str | Path):
+            raise PoliaError('the teacher would change with the student; for a frozen copy, pass teacher="self"')
+        if args.teacher_decay is not None and not own_teacher:
+            raise PoliaError("teacher_decay needs the teacher to be `self`")
+        if own_teacher and teacher_processor is not None:
+            raise PoliaError("teacher_processor has no effect when the teacher is `self`")
+        _, processor = loading.config_and_processor(model, processing_class)
+        if not own_teacher:
+            _, teacher_processor = loading.config_and_processor(teacher, teacher_processor)
+            check_same_tokenizer(processor.tokenizer, teacher_processor.tokenizer)
+        self._negative = None if args.gate == "off" else args.negative
+        self._objective = args.objective()
+        rows = load_rows(train_dataset).without("answer")
+        super().__init__(model, args, rows, eval_dataset, processing_class=processor, **options)
+
+        self.teacher = self._copy_student() if own_teacher else self._load_teacher(teacher, teacher_processor)
+        if args.teacher_decay is not None:
+            self.add_callback(_MovingAverage(self.teacher, args.teacher_decay))
+
+    def _copy_student(self) -> Teacher:
+        # A moving average takes steps that are too small for half precision.
+        dtype = self.args.compute_dtype if self.args.teacher_decay is None else torch.float32
+        return Teacher(loading.frozen_copy(self.model, dtype), self.encoder, self.excluded_ids)
+
+    def _load_teacher(self, source: str | Path | PreTrainedModel, processor: Any) -> Teacher:
+        model = loading.load_model(source, self.args.compute_dtype) if isinstance(source, str | Path) else source
+        model.to(self.args.device).eval().requires_grad_(False)
+        loading.check_head(model)
+        settings = self.encoder.settings
+        if family_of(model.config).limit_pixels is not family_of(self.model.config).limit_pixels:
+            settings = replace(settings, min_pixels=None, max_pixels=None)
+        encoder = PromptEncoder(copy.deepcopy(processor), model.config, settings, self.args.method_prompt)
+        # Neither model may meet an id that the other cannot take.
+        excluded = {*self.excluded_ids, *vocabulary.excluded_ids(model, processor)}
+        self.excluded_ids, for_teacher = (
+            tuple(sorted(token for token in excluded if token < one.get_output_embeddings().out_features))
+            for one in (self.model, model)
+        )
+        return Teacher(model, encoder, for_teacher)
+
+    @property
+    def uses_old_logprobs(self) -> bool:
+        return self.args.loss == "sampled"
+
+    def describe(self, rollouts: list[Rollout]) -> dict[str, list[float]]:
+        # The student is not asked for boxes.
+        return {name: values for name, values in super().describe(rollouts).items() if name != "iou"}
+
+    def check_training_row(self, row: Row, sizes: list[Size]) -> None:
+        check_views(row, self._negative)
+        super().check_training_row(row, sizes)
+
+    def score(self, batches: list[MicroBatch]) -> None:
+        rng = random.Random(f"views {self.args.seed} {self.state.global_step}")
+        for batch in batches:
+            with self.meter.timing("views"):
+                trees = []
+                for (first, *_), tree in zip(batch.groups, batch.trees, strict=True):
+                    crops = make_views(first.prompt.row, self._negative, rng)
+                    completions = [leaf.token_ids.tolist() for leaf in tree.children]
+                    trees.append(self.teacher.tree(first.prompt.row, crops, completions))
+            with self.meter.timing("teacher"), self.accelerator.autocast():
+                logprobs, hidden = self.teacher.score(trees)
+            with self.meter.timing("score"):
+                kept = logprobs[0] if self.args.loss == "sampled" else hidden.to(self._teacher_dtype)
+                batch.scores = _Scores(self._gate(logprobs, batch), kept)
+
+    @property
+    def _teacher_dtype(self) -> torch.dtype:
+        half = self.args.compute_dtype != torch.float32
+        return self.args.compute_dtype if half else self.teacher.model.get_output_embeddings().weight.dtype
+
+    def _gate(self, logprobs: Tensor, batch: MicroBatch) -> Tensor:
+        args, mask = self.args, batch.mask
+        if args.gate == "off":
+            return torch.ones(len(mask), device=mask.device)
+        positive, negative = logprobs
+        scored = mask.any(dim=1)
+        # A masked rollout gets an id that no real group has, which keeps it out of its group's statistics.
+        group_ids = torch.where(scored, torch.arange(len(mask), device=mask.device) // args.group_size, -1)
+        per_token = args.gate == "token"
+        gate = evidence_gate(
+            positive, negative, mask, group_ids, alpha=args.alpha, gamma=args.gamma, per_token=per_token
+        )
+        weights = gate[mask if per_token else scored]
+        figures = {
+            "evidence_score": evidence_scores(positive, negative, mask, gamma=args.gamma)[scored],
+            "gate_spread": (weights - 1).abs(),
+        }
+        for name, values in figures.items():
+            self.meter.add(name, values.sum() / max(len(values), 1), len(values))
+        return gate
+
+    def fused_loss(self, hidden: Tensor, batch: MicroBatch, denominator: Tensor) -> LossOutput:
+        shared = self.head_arguments(self.model, batch)
+        shared.update(gate=batch.scores.gate, denominator=denominator)
+        if self.args.loss == "sampled":
+            output = linear_distill_loss(
+                hidden,
+                **shared,
+                teacher_logprobs=batch.scores.teacher,
+                old_logprobs=batch.old_logprobs,
+                objective=self._objective,
+            )
+        else:
+            head = self.teacher.model.get_output_embeddings()
+            output = linear_reverse_kl(
+                hidden,
+                **shared,
+                teacher_hidden=batch.scores.teacher,
+                teacher_weight=head.weight,
+                teacher_bias=head.bias,
+                aggregation=self._objective.aggregation,
+            )
+        output.metrics["reverse_kl"] = output.metrics.pop("kl")
+        return output
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.args.teacher_decay is not None:
+            folder = Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
+            self.teacher.model.save_pretrained(folder / _TEACHER_FOLDER)
+        super()._save_checkpoint(model, trial)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint)
+        saved = Path(resume_from_checkpoint) / _TEACHER_FOLDER
+        if saved.is_dir() != (self.args.teacher_decay is not None):
+            raise PoliaError(f"{resume_from_checkpoint} and this run do not agree on whether teacher_decay is set")
+        if saved.is_dir():
+            self.teacher.model.load_state_dict(loading.load_model(saved).state_dict())
+
+
+class _MovingAverage(TrainerCallback):
+    def __init__(self, teacher: Teacher, decay: float) -> None:
+        self._teacher = teacher
+        self._decay = decay
+
+    def on_step_end(self, *_: Any, model: PreTrainedModel, **__: Any) -> None:
+        self._teacher.follow(model, self._decay)
