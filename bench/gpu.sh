@@ -28,8 +28,8 @@ part configure 20 cmake --fresh -G Ninja -S . -B build/gpu -DCMAKE_BUILD_TYPE=Re
 part build 40 cmake --build build/gpu
 
 pytest=("$python" -m pytest -q --tb=short -rfE)
-part kernel-tests 125 "${pytest[@]}" tests/kernels -m "gpu and not download"
-part model-tests 95 "${pytest[@]}" tests --ignore tests/kernels -m "gpu and not download"
+part kernel-tests 130 "${pytest[@]}" tests/kernels -m "gpu and not download"
+part model-tests 90 "${pytest[@]}" tests --ignore tests/kernels -m "gpu and not download"
 # With torch's caching allocator, a stray access would land in memory that it holds, and go unseen.
 part sanitizer 70 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
   "${pytest[@]}" tests/kernels/test_advantages.py -m gpu -k "not plain_python and not compile"

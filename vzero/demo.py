@@ -20,13 +20,13 @@ from .teacher import AFTER_CROP, BEFORE_CROP
 from .trainer import VZeroTrainer
 from .views import make_views
 
-WARMUP_STEPS = 300
-VZERO_STEPS = 300
+WARMUP_STEPS = 400
+VZERO_STEPS = 400
 _VZERO_BATCH = 16
 _COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255), "white": (255, 255, 255)}
 _CORNERS = ("top left", "top right", "bottom left", "bottom right")
 _QUESTION = "What colour is the dot at the {}?"
-_SMALL_DOT, _LARGE_DOT = 3, 16  # pixels
+_SMALL_DOT, _LARGE_DOT = 3, 8  # pixels
 _QUARTER = SIDE // 2
 
 
@@ -37,7 +37,7 @@ def make_rows(count: int, seed: str, dot: int = _SMALL_DOT) -> list[dict[str, An
 
 
 def _scene(rng: random.Random, dot: int) -> dict[str, Any]:
-    image = Image.frombytes("RGB", (SIDE, SIDE), rng.randbytes(3 * SIDE * SIDE)).point(lambda value: value // 8)
+    image = Image.frombytes("RGB", (SIDE, SIDE), rng.randbytes(3 * SIDE * SIDE)).point(lambda value: value // 3)
     dots = []
     for corner in range(4):
         x, y = (side * _QUARTER + rng.randint(1, _QUARTER - dot - 1) for side in (corner % 2, corner // 2))

@@ -62,7 +62,7 @@ def check_head(model: PreTrainedModel) -> None:
     with torch.no_grad():
         own = model(input_ids=token_ids, use_cache=False).logits
         linear = head(model.base_model(input_ids=token_ids, use_cache=False).last_hidden_state)
-    if own.shape != linear.shape or not torch.allclose(own, linear, rtol=1e-3, atol=1e-3):
+    if own.shape != linear.shape or not torch.allclose(own.float(), linear.float(), rtol=1e-3, atol=1e-3):
         raise PoliaError(
             f"{type(model).__name__} scales or caps its logits after the head, which the fused loss does not do"
         )

@@ -128,5 +128,5 @@ def test_help(command, capsys):
 
 def test_vzero_raises_full_image_accuracy(tmp_path):
     before = warm_up(tmp_path / "warmup", seed=0)
-    after = distil(tmp_path / "warmup", tmp_path / "vzero", seed=0, steps=100)
+    after = distil(tmp_path / "warmup", tmp_path / "vzero", seed=0, steps=150)
     assert after["eval_accuracy"] > before["eval_accuracy"] + 0.1

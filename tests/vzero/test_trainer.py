@@ -12,6 +12,7 @@ from tests import reference, tiny
 from tests.test_trainer import Recorder, logged, record_samples
 from tests.vzero.test_teacher import whole_prompt
 from vzero import VZeroConfig, VZeroTrainer
+from vzero.teacher import AFTER_CROP, BEFORE_CROP
 from vzero.views import make_views
 
 ROWS = [
@@ -21,8 +22,13 @@ ROWS = [
 
 
 def talkative(family, seed=0, padding=tiny.PADDING_ROWS):
-    model, processor = tiny.make_model(family, seed=seed, padding=padding)
+    """The crop is made loud, and close to the completion. Otherwise a random model would barely notice it, and the
+    gate would normalise rounding errors."""
+    model, processor = tiny.make_model(family, words=[BEFORE_CROP, AFTER_CROP], seed=seed, padding=padding)
     model.generation_config.eos_token_id = list(range(40))  # so that lengths differ
+    if family.startswith("qwen"):
+        for parameter in model.base_model.visual.merger.parameters():
+            parameter.data *= 4
     return model, processor
 
 
