@@ -36,6 +36,7 @@ def test_files_as_people_save_them_give_the_same_rows(folder):
     files = {
         "windows.jsonl": f"\ufeff{line}\r\n\r\n{line}\r\n",
         "list.json": json.dumps([ROW, ROW], indent=2),
+        "list.jsonl": json.dumps([ROW, ROW | {"boxes": [["1", "2", "30", "40"]]}]),
         "lines.JSON": f"{line}\n{line}",
         "grit.jsonl": (json.dumps(grit | {"bboxs": [[1, 2.0, 30, 40]], "dataset": "tallyqa"}) + "\n") * 2,
         "loose.jsonl": (json.dumps(ROW | {"answer": 2.0, "boxes": "[1, 2, 30, 40]"}) + "\n") * 2,

@@ -143,22 +143,20 @@ def _parse_boxes(value: object) -> tuple[Box, ...]:
 
 
 def _parse_box(entry: object) -> Box:
-    numbers = list(entry) if isinstance(entry, list | tuple | np.ndarray) else []
-    if len(numbers) != 4 or not all(_is_coordinate(number) for number in numbers):
-        raise PoliaError(f"a box must be four numbers [x_min, y_min, x_max, y_max], not {entry!r:.60}")
-    x_min, y_min, x_max, y_max = map(float, numbers)
+    try:
+        x_min, y_min, x_max, y_max = map(_coordinate, entry if isinstance(entry, list | tuple | np.ndarray) else ())
+    except (TypeError, ValueError, OverflowError):
+        raise PoliaError(f"a box must be four numbers [x_min, y_min, x_max, y_max], not {entry!r:.60}") from None
     box = x_min, y_min, x_max, y_max
     if not is_proper(box):
         raise PoliaError(f"box {_show(box)} is inverted or empty; boxes are [x_min, y_min, x_max, y_max]")
     return box
 
 
-def _is_coordinate(value: object) -> bool:
-    return (
-        isinstance(value, int | float | np.integer | np.floating)
-        and not isinstance(value, bool)
-        and bool(-1e18 < value < 1e18)
-    )
+def _coordinate(value: Any) -> float:
+    if isinstance(value, bool) or not math.isfinite(float(value)):
+        raise ValueError
+    return float(value)
 
 
 def is_proper(box: Box) -> bool:

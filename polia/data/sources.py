@@ -103,8 +103,8 @@ def _read_file(path: Path) -> tuple[Sequence[Any], list[int] | None]:
     if suffix == ".parquet":
         return _read_parquet(path), None
     text = read_text(path)
-    # Many tools write JSON Lines into a file named .json.
-    if suffix == ".json" and text.lstrip().startswith("["):
+    # The content decides, since people save either form under either name.
+    if text.lstrip().startswith("["):
         return _parse_json(text, f"{path}, line", 0), None
     lines = {number: line for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
     return [_parse_json(line, f"{path}, row", number - 1) for number, line in lines.items()], list(lines)
@@ -116,7 +116,7 @@ def _parse_json(text: str, where: str, lines_before: int) -> Any:
     except json.JSONDecodeError as error:
         raise PoliaError(
             f"{where} {lines_before + error.lineno}: invalid JSON at column {error.colno} ({error.msg}); "
-            "a data file holds one object per line, or, as .json, one list of objects"
+            "a data file holds one object per line, or one list of objects"
         ) from None
     except (ValueError, RecursionError) as error:
         raise PoliaError(f"{where} {lines_before + 1}: invalid JSON ({error})") from None
