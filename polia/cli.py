@@ -33,7 +33,7 @@ def dispatch(program: str, table: Mapping[str, tuple[str, str, str]], arguments:
         logging.getLogger(package).setLevel(logging.INFO)
     try:
         getattr(import_module(module, program), function)(arguments[1:])
-    except (PoliaError, ImportError) as error:  # an option may need a package that is not installed
+    except (PoliaError, ImportError, OSError) as error:  # the last two name the package or the path
         print(f"{program}: {error}", file=sys.stderr)
         return 2
     return 0

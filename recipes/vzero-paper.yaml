@@ -17,7 +17,7 @@ negative: downsampled
 
 max_prompt_length: 25000
 max_completion_length: 2048
-max_pixels: 16777216
+max_pixels: 12000000  # so that an image and its crop stay within that length
 learning_rate: 1e-6
 weight_decay: 0.01
 max_grad_norm: 1.0

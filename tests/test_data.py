@@ -23,7 +23,7 @@ def write(path, *records):
 
 
 def checked(source, skip_bad=False, **options):
-    return list(screen(load_rows(source, **options), lambda *_: None, skip_bad=skip_bad, progress=False))
+    return list(screen(load_rows(source, **options), lambda *_: None, skip_bad=skip_bad, progress=False)[0])
 
 
 def essentials(rows):

@@ -65,6 +65,10 @@ def test_small_and_thin_images_train(family, size):
 def test_the_predicted_length_is_the_real_one(family):
     encoder = encoder_for(family)
     for row in tiny.mixed_rows():
+        crop = tiny.noise(90, 33)
+        tree = encoder.encode_branches(row, "Before", [crop], "after.")
+        branched = encoder.length(row, [image.size for image in row.images], ("Before", crop.size, "after."))
+        assert branched == len(tree.token_ids) + len(tree.children[0].token_ids)
         assert encoder.length(row, [image.size for image in row.images]) == len(encoder.encode(row).segment.token_ids)
 
 

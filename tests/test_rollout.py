@@ -35,7 +35,9 @@ class Setup:
 
 
 @pytest.mark.parametrize("family", tiny.PACKED + tiny.PLAIN)
-def test_sampled_logprobs_are_those_of_a_plain_forward(family, device):
+@pytest.mark.parametrize("prefill_tokens", [80, 10_000])
+def test_sampled_logprobs_are_those_of_a_plain_forward(family, prefill_tokens, device, monkeypatch):
+    monkeypatch.setattr("polia.rollout.decoders._PREFILL_TOKENS", prefill_tokens)
     setup = Setup(family, device)
     groups = setup.generate()
     assert [len(group) for group in groups] == [5, 5, 5]

@@ -256,6 +256,8 @@ def test_a_resume_restores_every_weight_of_a_loaded_model(tmp_path, family):
         make_trainer(tmp_path / "run", family, **settings).train(str(tmp_path / "run" / checkpoint))
         saved = AutoModelForImageTextToText.from_pretrained(tmp_path / "run")
         torch.testing.assert_close(saved.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(PoliaError, match="another reference model"):
+        make_trainer(tmp_path / "run", family, **settings | {"model": tmp_path / "run" / "checkpoint-1"}).train(True)
     with pytest.raises(PoliaError, match="another learning rate"):
         make_trainer(tmp_path / "run", family, learning_rate=1e-6, **settings).train(True)
 

@@ -2,17 +2,16 @@
 
 import hashlib
 import json
-import logging
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from polia.data.images import ImageSource, Size, load_image
+from polia.data.images import Size, image_digest
 from polia.data.rows import Box, Row, is_proper
 from polia.data.screening import screen
 from polia.data.sources import Rows, RowSource, load_rows, read_text
@@ -25,9 +24,7 @@ from polia.rollout.transformers_backend import TransformersRollout
 from polia.scoring.reading import Rollout, read_rollout
 from polia.training.config import option
 
-from .contact_sheet import draw_contact_sheet
-
-logger = logging.getLogger(__name__)
+from .prepared_files import write_results
 
 PROGRESS_FORMAT = 1
 _PROMPT = PromptSettings(
@@ -59,6 +56,10 @@ def propose_boxes(model: str | Path, data: RowSource, config: PrepareConfig) -> 
     folder = Path(config.output_dir)
     model_config, processor = loading.config_and_processor(model)
     given: Any = {name: getattr(config, name) for name in ("instruction", "box_frame", "max_pixels")}
+    # A saved instruction is right for a model that was trained to ground, but not for one trained on "Be brief."
+    saved = getattr(model_config, "polia", {}).get("instruction")
+    if config.instruction is None and saved and "box" not in saved.lower():
+        given["instruction"] = _PROMPT.instruction
     encoder = PromptEncoder(processor, model_config, PromptSettings(**given), _PROMPT)
 
     def check(row: Row, sizes: list[Size]) -> None:
@@ -66,8 +67,8 @@ def propose_boxes(model: str | Path, data: RowSource, config: PrepareConfig) -> 
             raise PoliaError("missing field 'image'")
         encoder.check_length(row, sizes, config.max_prompt_length)
 
-    rows = screen(load_rows(data), check, skip_bad=config.skip_bad_rows, progress=True)
-    job = {"model": str(model), "rows": _fingerprint(rows), "max_completion_length": config.max_completion_length}
+    rows, skipped = screen(load_rows(data).without("answer"), check, skip_bad=config.skip_bad_rows, progress=True)
+    job = {"model": _identity(model), "rows": _fingerprint(rows), "max_completion_length": config.max_completion_length}
     proposals = _resume(folder, {"format": PROGRESS_FORMAT} | job | asdict(encoder.settings))
     if len(proposals) < len(rows):
         with (folder / "progress.jsonl").open("a", encoding="utf-8") as log:
@@ -75,19 +76,27 @@ def propose_boxes(model: str | Path, data: RowSource, config: PrepareConfig) -> 
                 proposals += batch
                 log.write("".join(json.dumps(proposal) + "\n" for proposal in batch))
                 log.flush()
-    _write_results(folder, rows, proposals)
+    write_results(folder, rows, proposals, skipped)
+
+
+def _identity(model: str | Path) -> str:
+    """A hub id, or for a folder a digest of its config and of the end of each weight file."""
+    folder, digest = Path(model).expanduser(), hashlib.sha256()
+    if not folder.is_dir():
+        return str(model)
+    for path in [folder / "config.json", *sorted(folder.glob("*.safetensors"))]:
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - (1 << 24), 0))
+            digest.update(file.read())
+    return digest.hexdigest()
 
 
 def _fingerprint(rows: Rows) -> str:
     digest = hashlib.sha256()
     for row in rows:
-        images = [image.resolve() if isinstance(image, Path) else _digest(image) for image in row.images]
-        digest.update(repr((row.question, images, row.boxes, row.positive_crop is None)).encode())
+        images = [image.resolve() if isinstance(image, Path) else image_digest(image) for image in row.images]
+        digest.update(repr((row.question, images, row.boxes, _has_evidence(row))).encode())
     return digest.hexdigest()
-
-
-def _digest(image: ImageSource) -> str:
-    return hashlib.sha256(image if isinstance(image, bytes) else load_image(image).tobytes()).hexdigest()
 
 
 def _resume(folder: Path, job: dict[str, Any]) -> list[dict[str, Any]]:
@@ -133,7 +142,8 @@ def _propose(
 
 
 def _has_evidence(row: Row) -> bool:
-    return bool(row.boxes) or row.positive_crop is not None
+    """A positive crop alone is not enough: a negative one can only be drawn around a box."""
+    return bool(row.boxes) or None not in (row.positive_crop, row.negative_crop)
 
 
 def _proposal(rollout: Rollout) -> dict[str, Any]:
@@ -148,44 +158,3 @@ def _proposal(rollout: Rollout) -> dict[str, Any]:
         return {"boxes": list(dict.fromkeys(clipped))}
     reason = "no box lies in the image" if rollout.boxes else "no box was written"
     return {"reason": reason + " before max_completion_length" * rollout.completion.truncated, "output": rollout.text}
-
-
-def _write_results(folder: Path, rows: Rows, proposals: list[dict[str, Any]]) -> None:
-    grounded = [index for index, proposal in enumerate(proposals) if "boxes" in proposal]
-    failed = [index for index, proposal in enumerate(proposals) if "boxes" not in proposal]
-
-    def with_boxes(index: int) -> Row:
-        return replace(rows[index], boxes=tuple(map(tuple, proposals[index]["boxes"])))
-
-    _write_lines(folder / "train.jsonl", (_record(with_boxes(index), folder) for index in grounded))
-    reports = ({"source": rows.where(i), "question": rows[i].question} | proposals[i] for i in failed)
-    _write_lines(folder / "ungrounded.jsonl", reports)
-    if not grounded:
-        raise PoliaError(f"the model grounded none of the {len(rows)} rows; see {folder / 'ungrounded.jsonl'}")
-    draw_contact_sheet(grounded, with_boxes).save(folder / "contact-sheet.jpg", quality=90)
-    logger.info("%d rows are in %s; contact-sheet.jpg shows their crops.", len(grounded), folder / "train.jsonl")
-    if failed:
-        logger.warning("%d rows could not be grounded; %s lists them.", len(failed), folder / "ungrounded.jsonl")
-
-
-def _record(row: Row, folder: Path) -> dict[str, Any]:
-    def stored(image: ImageSource) -> str:
-        if not isinstance(image, Path):
-            path = folder / "images" / f"{_digest(image)[:32]}.png"
-            path.parent.mkdir(exist_ok=True)
-            load_image(image).save(path, compress_level=1)
-            image = path
-        return os.path.relpath(image.resolve(), folder.resolve())
-
-    record = {"images": [stored(image) for image in row.images], "question": row.question, "boxes": row.boxes}
-    crops = {"positive_crop": row.positive_crop, "negative_crop": row.negative_crop}
-    record |= {name: stored(crop) for name, crop in crops.items() if crop is not None}
-    return record | ({} if row.answer is None else {"answer": row.answer}) | dict(row.extra)
-
-
-def _write_lines(path: Path, records: Iterator[dict[str, Any]]) -> None:
-    """Renamed into place, so that a stop leaves no half of a file."""
-    draft = path.with_suffix(".part")
-    with draft.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(record, default=str) + "\n" for record in records)
-    draft.replace(path)

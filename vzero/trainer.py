@@ -3,6 +3,7 @@
 import copy
 import random
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,13 @@ from polia.models import loading, vocabulary
 from polia.models.families import family_of
 from polia.models.prompts import PromptEncoder
 from polia.scoring.reading import Rollout
+from polia.training.checkpoints import fingerprint, restore_weights
 from polia.training.rollout_trainer import MicroBatch, RolloutTrainer
 from polia_kernels import LossOutput, evidence_gate, evidence_scores, linear_distill_loss, linear_reverse_kl
 
 from .config import VZeroConfig
-from .teacher import Teacher, check_same_tokenizer
-from .views import check_views, make_views
+from .teacher import AFTER_CROP, BEFORE_CROP, Teacher, check_same_tokenizer
+from .views import check_views, crop_size, make_views
 
 _TEACHER_FOLDER = "teacher"
 
@@ -63,39 +65,48 @@ class VZeroTrainer(RolloutTrainer):
             raise PoliaError("teacher_decay needs the teacher to be `self`")
         if own_teacher and teacher_processor is not None:
             raise PoliaError("teacher_processor has no effect when the teacher is `self`")
-        _, processor = loading.config_and_processor(model, processing_class)
-        if not own_teacher:
-            _, teacher_processor = loading.config_and_processor(teacher, teacher_processor)
-            check_same_tokenizer(processor.tokenizer, teacher_processor.tokenizer)
+        config, processor = loading.config_and_processor(model, processing_class)
+        self._student_family = family_of(config)
+        self._teacher_parts = None if own_teacher else loading.config_and_processor(teacher, teacher_processor)
+        if self._teacher_parts:
+            check_same_tokenizer(processor.tokenizer, self._teacher_parts[1].tokenizer)
         self._negative = None if args.gate == "off" else args.negative
         self._objective = args.objective()
         rows = load_rows(train_dataset).without("answer")
         super().__init__(model, args, rows, eval_dataset, processing_class=processor, **options)
+        if args.negative != VZeroConfig.negative and all(row.negative_crop is not None for row in self.train_dataset):
+            raise PoliaError("negative has no effect, since every row brings its own negative crop")
 
-        self.teacher = self._copy_student() if own_teacher else self._load_teacher(teacher, teacher_processor)
+        self.teacher = self._copy_student() if own_teacher else self._load_teacher(teacher)
         if args.teacher_decay is not None:
             self.add_callback(_MovingAverage(self.teacher, args.teacher_decay))
+
+    @cached_property
+    def _teacher_encoder(self) -> PromptEncoder:
+        """Prompts the teacher as the student is prompted."""
+        if self._teacher_parts is None:
+            return self.encoder
+        (config, processor), settings = self._teacher_parts, self.encoder.settings
+        if family_of(config).limit_pixels is not self._student_family.limit_pixels:
+            settings = replace(settings, min_pixels=None, max_pixels=None)
+        return PromptEncoder(copy.deepcopy(processor), config, settings, self.args.method_prompt)
 
     def _copy_student(self) -> Teacher:
         # A moving average takes steps that are too small for half precision.
         dtype = self.args.compute_dtype if self.args.teacher_decay is None else torch.float32
         return Teacher(loading.frozen_copy(self.model, dtype), self.encoder, self.excluded_ids)
 
-    def _load_teacher(self, source: str | Path | PreTrainedModel, processor: Any) -> Teacher:
+    def _load_teacher(self, source: str | Path | PreTrainedModel) -> Teacher:
         model = loading.load_model(source, self.args.compute_dtype) if isinstance(source, str | Path) else source
         model.to(self.args.device).eval().requires_grad_(False)
         loading.check_head(model)
-        settings = self.encoder.settings
-        if family_of(model.config).limit_pixels is not family_of(self.model.config).limit_pixels:
-            settings = replace(settings, min_pixels=None, max_pixels=None)
-        encoder = PromptEncoder(copy.deepcopy(processor), model.config, settings, self.args.method_prompt)
         # Neither model may meet an id that the other cannot take.
-        excluded = {*self.excluded_ids, *vocabulary.excluded_ids(model, processor)}
+        excluded = {*self.excluded_ids, *vocabulary.excluded_ids(model, self._teacher_encoder.processor)}
         self.excluded_ids, for_teacher = (
             tuple(sorted(token for token in excluded if token < one.get_output_embeddings().out_features))
             for one in (self.model, model)
         )
-        return Teacher(model, encoder, for_teacher)
+        return Teacher(model, self._teacher_encoder, for_teacher)
 
     @property
     def uses_old_logprobs(self) -> bool:
@@ -106,8 +117,11 @@ class VZeroTrainer(RolloutTrainer):
         return {name: values for name, values in super().describe(rollouts).items() if name != "iou"}
 
     def check_training_row(self, row: Row, sizes: list[Size]) -> None:
-        check_views(row, self._negative)
         super().check_training_row(row, sizes)
+        check_views(row, self._negative)
+        length = self._teacher_encoder.length(row, sizes, (BEFORE_CROP, crop_size(row, sizes), AFTER_CROP))
+        if length > (limit := self.args.max_prompt_length):
+            raise PoliaError(f"the teacher's prompt has {length} tokens, more than max_prompt_length ({limit})")
 
     def score(self, batches: list[MicroBatch]) -> None:
         rng = random.Random(f"views {self.args.seed} {self.state.global_step}")
@@ -174,19 +188,18 @@ class VZeroTrainer(RolloutTrainer):
         output.metrics["reverse_kl"] = output.metrics.pop("kl")
         return output
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self.args.teacher_decay is not None:
-            folder = Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
-            self.teacher.model.save_pretrained(folder / _TEACHER_FOLDER)
-        super()._save_checkpoint(model, trial)
+    def companions(self) -> dict[str, str]:
+        return {"teacher": fingerprint(self.teacher.model) if self.args.teacher_decay is None else "moving average"}
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        super()._load_from_checkpoint(resume_from_checkpoint)
-        saved = Path(resume_from_checkpoint) / _TEACHER_FOLDER
-        if saved.is_dir() != (self.args.teacher_decay is not None):
-            raise PoliaError(f"{resume_from_checkpoint} and this run do not agree on whether teacher_decay is set")
-        if saved.is_dir():
-            self.teacher.model.load_state_dict(loading.load_model(saved).state_dict())
+    def save_companions(self, checkpoint: Path) -> None:
+        super().save_companions(checkpoint)
+        if self.args.teacher_decay is not None:
+            self.teacher.model.save_pretrained(checkpoint / _TEACHER_FOLDER)
+
+    def load_companions(self, checkpoint: Path) -> None:
+        super().load_companions(checkpoint)
+        if self.args.teacher_decay is not None:
+            restore_weights(self.teacher.model, checkpoint / _TEACHER_FOLDER)
 
 
 class _MovingAverage(TrainerCallback):

@@ -17,13 +17,17 @@ Region = tuple[int, int, int, int]  # left, top, right, bottom, in whole pixels
 
 def check_views(row: Row, negative: str | None) -> None:
     """Raises PoliaError where `make_views` could not make them."""
-    for crop in (row.positive_crop, row.negative_crop):
-        if crop is not None:
-            load_image(crop)
     if row.positive_crop is None and not row.boxes:
         raise PoliaError("missing field 'boxes' or 'positive_crop'; `vzero prepare` can propose boxes")
     if negative not in (None, "black") and row.negative_crop is None and not row.boxes:
         raise PoliaError(f"a {negative} negative must avoid the evidence, so it needs 'boxes'; or give 'negative_crop'")
+
+
+def crop_size(row: Row, sizes: Sequence[Size]) -> Size:
+    """Of both views. `sizes` are those of the row's images."""
+    return (
+        _size(evidence_region(row.boxes, sizes[0])) if row.positive_crop is None else load_image(row.positive_crop).size
+    )
 
 
 def make_views(row: Row, negative: str | None, rng: random.Random) -> list[Image.Image]:

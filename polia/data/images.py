@@ -1,5 +1,6 @@
 """Opens an image as a person would see it: upright, and in 8-bit RGB."""
 
+import hashlib
 import io
 from pathlib import Path
 
@@ -31,6 +32,14 @@ def load_image(source: ImageSource) -> Image.Image:
     except (OSError, ValueError, SyntaxError) as error:
         raise PoliaError(f"{name} cannot be read: {error}") from error
     raise too_large
+
+
+def image_digest(source: ImageSource) -> str:
+    """Tells images apart by their content."""
+    if isinstance(source, bytes):
+        return hashlib.sha256(source).hexdigest()
+    image = load_image(source)
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -45,8 +45,7 @@ def parse_row(record: object, image_root: Path, unread: Collection[str] = ()) ->
     if not isinstance(record, Mapping):
         raise PoliaError(f"a row must be an object with named fields, not {type(record).__name__}")
     fields = {name: record[name] for name in record if name not in unread and not _is_null(record[name])}
-    if "question" not in fields and isinstance(fields.get("prompt"), list):
-        fields = from_verl_layout(fields)
+    fields = from_verl_layout(fields)
     question = fields.pop("question", None)
     if question is None:
         raise PoliaError(f"missing field 'question' (found: {', '.join(map(str, fields)) or 'none'})")
@@ -89,7 +88,7 @@ def _take(fields: dict[str, Any], record: Mapping[str, Any], names: tuple[str, s
     values = [value.tolist() if isinstance(value, np.ndarray) and names == _BOX_FIELDS else value for value in values]
     if len(values) > 1:
         raise PoliaError(f"give '{names[0]}' or '{names[1]}', not both")
-    if not any(name in record for name in names):
+    if not values and not any(name in record for name in names):
         for name in fields:
             if alike.fullmatch(str(name).strip()):
                 raise PoliaError(

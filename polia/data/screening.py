@@ -11,7 +11,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from ..errors import PoliaError
-from .images import ImageSource, Size, load_image
+from .images import ImageSource, Size, image_digest, load_image
 from .rows import Row, check_against_image
 from .sources import Rows
 
@@ -22,8 +22,10 @@ _ROWS_PER_TASK = 64
 _THREADS = 8
 
 
-def screen(rows: Rows, check: Callable[[Row, list[Size]], None], *, skip_bad: bool, progress: bool) -> Rows:
-    """The good rows. Every image is decoded once. `check` raises PoliaError for a row that it cannot use."""
+def screen(
+    rows: Rows, check: Callable[[Row, list[Size]], None], *, skip_bad: bool, progress: bool
+) -> tuple[Rows, list[str]]:
+    """The good rows, and a line on each skipped one. `check` raises PoliaError for a row that it cannot use."""
     good, faults = [], []
     opened = tqdm(_open_all(rows), "Checking rows", len(rows), leave=False, disable=not progress, delay=1)
     for index, outcome in enumerate(opened):
@@ -40,7 +42,7 @@ def screen(rows: Rows, check: Callable[[Row, list[Size]], None], *, skip_bad: bo
         raise PoliaError(f"no row can be used; the first: {faults[0]}")
     if faults:
         logger.warning("Skipped %d of %d rows:\n%s", len(faults), len(rows), "\n".join(faults[:10]))
-    return rows.select(good)
+    return rows.select(good), faults
 
 
 def _open_all(rows: Rows) -> Iterator[tuple[Row, list[Size]] | PoliaError]:
@@ -50,6 +52,9 @@ def _open_all(rows: Rows) -> Iterator[tuple[Row, list[Size]] | PoliaError]:
         try:
             row = rows[index]
             sizes = [size_of_file(one) if isinstance(one, Path) else load_image(one).size for one in row.images]
+            for crop in (row.positive_crop, row.negative_crop):
+                if crop is not None:
+                    load_image(crop)
             if sizes:
                 check_against_image(row, sizes[0])
             return row, sizes
@@ -80,4 +85,4 @@ def hold_out(rows: Rows, share: float) -> tuple[Rows, Rows]:
 
 
 def _identity(image: ImageSource) -> Hashable:
-    return image if isinstance(image, Path) else hash(image if isinstance(image, bytes) else image.tobytes())
+    return image if isinstance(image, Path) else image_digest(image)

@@ -51,6 +51,11 @@ class Rows:
         """The same rows, with these columns never read."""
         return Rows(self._entries, self._unread | set(columns))
 
+    def column(self, index: int, name: str) -> Any:
+        """A row's value as it is stored, unchecked."""
+        table, number = self._entries[index]
+        return table.records[number].get(name)
+
     def where(self, index: int) -> str:
         """The file and row, for a message. Rows count from 1; in JSON Lines the row is the line."""
         table, number = self._entries[index]

@@ -19,6 +19,7 @@ from ..data.sources import RowSource
 from ..errors import PoliaError
 from ..models.loading import frozen_copy
 from ..scoring.reading import Rollout
+from ..training.checkpoints import fingerprint
 from ..training.rollout_trainer import MicroBatch, RolloutTrainer
 from .advantages import compute_advantages
 from .config import PoliaConfig
@@ -65,6 +66,9 @@ class PoliaTrainer(RolloutTrainer):
         self.reference = None
         if args.kl_coef and args.kl_target == "reference":
             self.reference = frozen_copy(self.model, args.compute_dtype)
+
+    def companions(self) -> dict[str, str]:
+        return {} if self.reference is None else {"reference model": fingerprint(self.reference)}
 
     def check_training_row(self, row: Row, sizes: list[Size]) -> None:
         if row.answer is None and self._rewards.needs_answers:

@@ -109,10 +109,15 @@ class PromptEncoder:
     def encode_all(self, rows: list[Row]) -> list[Prompt]:
         return [self.encode(row) for row in rows]
 
-    def length(self, row: Row, sizes: list[Size]) -> int:
-        """The prompt's length in tokens. It processes one blank image for each new size, not the row's own."""
-        text = self._render(row.question, len(sizes))
-        return len(self.vocabulary.encode(text)) + self._tokens_added_by(tuple(sizes))
+    def length(self, row: Row, sizes: list[Size], branch: tuple[str, Size, str] | None = None) -> int:
+        """The prompt's length in tokens, with a `branch` as in `encode_branches`.
+
+        It processes one blank image for each new size, not the row's own.
+        """
+        text = self._render(row.question, len(sizes), branch and (branch[0], branch[2]))
+        opening = self._tokens_added_by(())
+        images = sum(self._tokens_added_by((size,)) - opening for size in [*sizes, *(branch[1:2] if branch else ())])
+        return len(self.vocabulary.encode(text)) + opening + images
 
     def check_length(self, row: Row, sizes: list[Size], limit: int) -> None:
         if (length := self.length(row, sizes)) > limit:
@@ -130,16 +135,18 @@ class PromptEncoder:
 
         Returns the segment that they share, with the rest of each prompt as a child.
         """
-        more = [{"type": "text", "text": before}, {"type": "image"}, {"type": "text", "text": after}]
-        text = self._render(row.question, len(row.images), more)
+        text = self._render(row.question, len(row.images), (before, after))
         # A placeholder is a token by itself, so a cut there changes no token.
         cut = text.rindex(self.processor.image_token)
         shared = self._process(text[:cut], [load_image(source) for source in row.images])
         return replace(shared, children=tuple(self._process(text[cut:], [image], opens=False) for image in images))
 
-    def _render(self, question: str, image_count: int, more: Sequence[dict[str, str]] = ()) -> str:
+    def _render(self, question: str, image_count: int, around_extra: tuple[str, str] | None = None) -> str:
         text = self.vocabulary.as_text(f"{question}\n{self.settings.instruction}".strip())
-        content = [*[{"type": "image"}] * image_count, {"type": "text", "text": text}, *more]
+        content = [*[{"type": "image"}] * image_count, {"type": "text", "text": text}]
+        if around_extra:
+            before, after = ({"type": "text", "text": part} for part in around_extra)
+            content += [before, {"type": "image"}, after]
         rendered = self.processor.apply_chat_template(
             [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False, **self._template_options
         )

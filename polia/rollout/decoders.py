@@ -1,6 +1,7 @@
 """Two ways to run a model token by token after a single prefill of each prompt."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -17,6 +18,8 @@ from ..replay.recurrence import Memory, continue_from
 from ..replay.tree import Segment
 
 _PROMPT, _NOBODY = -1, -2
+# Prompts are prefilled this many tokens at a time, which bounds the activations.
+_PREFILL_TOKENS = 16_384
 
 
 class Decoder(Protocol):
@@ -38,26 +41,19 @@ class SharedPrefixDecoder:
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Segment]) -> None:
         self._model = model
-        self._cache: dict[nn.Module, Tensor] = {}  # by layer: [2, prompts, kv heads, capacity, D]
-        self._memories: dict[nn.Module, Memory] = {}  # by recurrent layer; these are per row
-        row = PackedRow(model, prompts)
-        lengths = [len(placement.own) for placement in row.placements]
-
-        def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
-            pairs = torch.cat([key, value]).movedim(2, 0).split(lengths)  # each [L, 2, kv heads, D]
-            self._cache[layer] = pad_sequence(list(pairs)).permute(2, 1, 3, 0, 4)
-            return row.attention(layer, query, key, value, scaling)
-
-        def recur(layer: nn.Module, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
-            outputs, self._memories[layer] = row.recurrence.run(layer, mixed, decay, beta)
-            return outputs
-
-        self.states = row.run(attend, recur)[[placement.own[-1] for placement in row.placements]]
+        pairs: dict[nn.Module, list[Tensor]] = defaultdict(list)  # for each prompt, [L, 2, kv heads, D]
+        memories: dict[nn.Module, list[Memory]] = defaultdict(list)
+        rows = [PackedRow(model, part) for part in _within_budget(prompts)]
+        self.states = torch.cat([_prefill(row, pairs, memories) for row in rows])
+        # By attention layer, [2, prompts, kv heads, capacity, D]. Recurrent layers keep a memory per row.
+        self._cache = {layer: pad_sequence(pairs.pop(layer)).permute(2, 1, 3, 0, 4) for layer in list(pairs)}
+        self._memories = {layer: Memory(*map(torch.cat, zip(*parts, strict=True))) for layer, parts in memories.items()}
+        lengths = [len(prompt.token_ids) for prompt in prompts]
         self._used = max(lengths)
         filled = torch.arange(self._used) < torch.tensor(lengths)[:, None]
         self._owners = torch.where(filled, _PROMPT, _NOBODY).to(model.device)  # [prompts, capacity]
         self._prompt_of_row = torch.arange(len(prompts))
-        self._positions = torch.tensor(row.next_positions, device=model.device)
+        self._positions = torch.tensor([one for row in rows for one in row.next_positions], device=model.device)
         self._names: Tensor | None = None  # [N]: what marks each row's keys in `_owners`
 
     def select(self, rows: Tensor) -> None:
@@ -111,6 +107,33 @@ class SharedPrefixDecoder:
             self._mask = additive_mask(self._visible, query.dtype).repeat_interleave(sharing, dim=1)[:, None]
         outputs = scaled_dot_product_attention(queries.flatten(2, 3), keys, values, self._mask, scale=scaling)
         return outputs.unflatten(2, (self._width, sharing))[self._prompts, :, self._ranks].flatten(1, 2)[:, None]
+
+
+def _within_budget(prompts: Sequence[Segment]) -> list[list[Segment]]:
+    parts: list[list[Segment]] = []
+    room = 0
+    for prompt in prompts:
+        if len(prompt.token_ids) > room:
+            parts.append([])
+            room = _PREFILL_TOKENS
+        parts[-1].append(prompt)
+        room -= len(prompt.token_ids)
+    return parts
+
+
+def _prefill(row: PackedRow, pairs: dict[nn.Module, list[Tensor]], memories: dict[nn.Module, list[Memory]]) -> Tensor:
+    """Each prompt's last state. What the layers will need again is added to `pairs` and `memories`."""
+
+    def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
+        pairs[layer] += torch.cat([key, value]).movedim(2, 0).split([len(one.own) for one in row.placements])
+        return row.attention(layer, query, key, value, scaling)
+
+    def recur(layer: nn.Module, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        outputs, left = row.recurrence.run(layer, mixed, decay, beta)
+        memories[layer].append(left)
+        return outputs
+
+    return row.run(attend, recur)[[placement.own[-1] for placement in row.placements]]
 
 
 class CopyingDecoder:

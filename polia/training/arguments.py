@@ -33,7 +33,7 @@ class Sources:
 
 @dataclass
 class Inputs(Sources):
-    eval_data: list[str] | None = option(None, "Held-out rows. By default a share of the training rows.")
+    eval_data: list[str] | None = option(None, "Held-out rows. Without them, see eval_share.")
     eval_image_root: list[str] | None = option(None, "Like image_root, for eval_data. By default its files' folders.")
 
     def eval_rows(self) -> Rows | None:

@@ -34,11 +34,13 @@ class TrainingConfig(TrainingArguments):
     # What this method prompts with, where neither the user nor the model says otherwise.
     method_prompt: ClassVar[PromptSettings] = PromptSettings()
 
-    instruction: str | None = option(None, "Follows each question. By default the model's saved one, or ours.")
+    instruction: str | None = option(None, "Follows each question. By default the model's saved one, or the method's.")
     thinking: bool | None = option(None, "Switches a chat template's own thinking mode (Qwen3.5) on or off.")
     box_frame: str | None = option(None, "What the model's coordinates count. Known families need none.", BoxFrame)
     min_pixels: int | None = option(None, "Smaller images are scaled up to this area (Qwen families).")
-    max_pixels: int | None = option(None, "Larger images are scaled down to this area; by default 200,704.")
+    max_pixels: int | None = option(
+        None, "Larger images are scaled down to this area. By default the model's saved one, or the method's."
+    )
     max_prompt_length: int = option(4096, "A row with a longer prompt, image tokens included, is a bad row.")
     max_completion_length: int = option(512, "Sampling stops after this many tokens.")
     skip_bad_rows: bool = option(False, "Skip and count bad rows instead of stopping at the first.")

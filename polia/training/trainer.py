@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, ProgressCallback, Trainer, TrainerCallback
+from transformers import PreTrainedModel, ProgressCallback, TrainerCallback
 from transformers.trainer_utils import IntervalStrategy, get_last_checkpoint
 
 from ..data.images import Size
@@ -22,13 +22,14 @@ from ..models.prompts import Prompt, PromptEncoder
 from ..rollout.interface import RolloutBackend, Sampling
 from ..rollout.transformers_backend import TransformersRollout
 from ..scoring.reading import Rollout, describe, read_rollout
+from .checkpoints import ResumableTrainer
 from .config import TrainingConfig
 from .metrics import METRICS_FILE, Meter, MetricsFile, Progress
 
 logger = logging.getLogger(__name__)
 
 
-class BaseTrainer(Trainer):
+class BaseTrainer(ResumableTrainer):
     """A subclass turns an optimiser step's prompts into micro-batches, and a micro-batch into a loss."""
 
     def __init__(
@@ -98,7 +99,7 @@ class BaseTrainer(Trainer):
 
     def _screen(self, rows: Rows, *, training: bool) -> Rows:
         check = self.check_training_row if training else self._check_length
-        return screen(rows, check, skip_bad=self.args.skip_bad_rows, progress=not self.args.disable_tqdm)
+        return screen(rows, check, skip_bad=self.args.skip_bad_rows, progress=not self.args.disable_tqdm)[0]
 
     def _split(self, train_rows: Rows, eval_rows: Rows | None) -> tuple[Rows, Rows | None]:
         args = self.args
@@ -157,29 +158,6 @@ class BaseTrainer(Trainer):
         result = super().train(resume or None, **options)
         self.save_model()
         return result
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        # Trainer's own loader skips weights that were saved under other names: for Qwen2.5-VL, nearly all.
-        try:
-            self.model.load_state_dict(loading.load_model(resume_from_checkpoint).state_dict())
-        except RuntimeError as error:
-            raise PoliaError(f"{resume_from_checkpoint} is a checkpoint of another model: {error!s:.200}") from error
-
-    def _load_best_model(self) -> None:
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        def settings() -> list[Any]:
-            names = "initial_lr", "weight_decay", "betas", "eps"
-            return [[group.get(name) for name in names] for group in self.optimizer.param_groups]
-
-        asked = settings()
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if settings() != asked:
-            raise PoliaError(
-                f"{checkpoint} has another learning rate or other optimiser settings, which a resume would keep; "
-                "to change them, start a new run with the checkpoint as its model"
-            )
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         batches, denominator = self.next_step(epoch_iterator, num_batches)

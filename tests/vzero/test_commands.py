@@ -9,7 +9,7 @@ from polia.rollout.transformers_backend import TransformersRollout
 from polia.training.arguments import parse_settings
 from tests import tiny
 from tests.test_trainer import logged
-from vzero import VZeroConfig
+from vzero import VZeroConfig, VZeroTrainer
 from vzero.cli import main
 from vzero.commands import TrainInputs
 from vzero.demo import distil, warm_up
@@ -111,6 +111,27 @@ def test_prepare_resumes_after_a_stop(tmp_path, grounder, data, monkeypatch):
         assert (tmp_path / "broken" / name).read_text() == (tmp_path / "whole" / name).read_text()
     with pytest.raises(PoliaError, match="prepared with other instruction"):
         prepare("broken", instruction="Point.")
+
+
+def test_prepare_accounts_for_every_row_and_writes_only_what_trains(tmp_path, grounder, caplog):
+    row = {"image": tiny.noise(100, 100), "question": "What?"}
+    rows = [
+        row | {"width": 640, "height": 480, "answer": ["a", "b"], "thumbnail": b"\x89PNG"},
+        row | {"positive_crop": tiny.noise(8, 8)},
+        row | {"positive_crop": "gone.png"},
+    ]
+    config = PrepareConfig(str(tmp_path / "ready"), max_completion_length=2, skip_bad_rows=True)
+    propose_boxes(grounder, rows, config)
+    assert "JSON cannot hold thumbnail" in caplog.text
+    assert "row 3: image gone.png does not exist" in (tmp_path / "ready" / "ungrounded.jsonl").read_text()
+    ready = load_rows(tmp_path / "ready" / "train.jsonl")
+    assert ready.column(0, "answer") == ["a", "b"]
+    trainer = VZeroTrainer(grounder, VZeroConfig(output_dir=str(tmp_path / "out")), ready, teacher="self")
+    assert len(trainer.train_dataset) == 2
+
+    tiny.make_model("qwen3_vl", words=["other"], seed=1)[0].save_pretrained(grounder)
+    with pytest.raises(PoliaError, match="prepared with other model"):
+        propose_boxes(grounder, rows, config)
 
 
 def test_prepare_does_not_overwrite_a_file_that_it_did_not_write(grounder, data):

@@ -144,6 +144,8 @@ def test_a_resume_restores_the_moving_average(tmp_path):
     make_trainer(tmp_path, **settings).train(str(tmp_path / "checkpoint-1"))
     saved = AutoModelForImageTextToText.from_pretrained(tmp_path)
     torch.testing.assert_close(saved.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(PoliaError, match="another teacher"):
+        make_trainer(tmp_path, max_steps=3).train(str(tmp_path / "checkpoint-1"))
 
 
 def test_a_word_sampled_letter_by_letter_reaches_the_teacher_as_it_was(tmp_path):
@@ -170,6 +172,8 @@ def test_a_teacher_with_another_tokenizer_is_refused_with_the_reason(tmp_path):
     ("settings", "message"),
     [
         ({"rows": [{"image": tiny.noise(9, 9), "question": "?"}]}, "row 1: missing field 'boxes'"),
+        ({"max_prompt_length": 32}, "row 1: the teacher's prompt has"),
+        ({"rows": [ROWS[0] | {"negative_crop": tiny.noise(9, 9)}], "negative": "black"}, "negative has no effect"),
         ({"teacher_decay": 0.9}, "needs the teacher to be `self`"),
         ({"gate": "off", "alpha": 0.5}, "alpha has no effect"),
         ({"loss": "exact", "clip_low": 0.1}, "clip_low has no effect"),

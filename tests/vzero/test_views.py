@@ -97,6 +97,8 @@ def test_the_authors_parquet_layout_loads_as_it_is(tmp_path, embedded):
     details = {"bbox_pixel": [8, 4, 16, 10]}
     record = {"prompt": [{"role": "user", "content": "<image>\nWhat number is on the door?"}]}
     record["extra_info"] = json.dumps(details) if embedded else details
+    if embedded:
+        record["question"] = "What number is on the door?"
     for name, image in images.items():
         image.save(target := io.BytesIO() if embedded else tmp_path / f"{name}.png", "png")
         record[name] = [{"bytes": target.getvalue()} if embedded else {"image": target.name}]
