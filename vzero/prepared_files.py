@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from polia.data.images import ImageSource, load_image
+from polia.data.images import ImageSource, image_digest, load_image
 from polia.data.rows import Row
 from polia.data.sources import Rows
 from polia.errors import PoliaError

@@ -17,7 +17,7 @@ from polia.replay.tree import Segment, completion_tokens
 from polia_kernels import linear_logprobs
 
 BEFORE_CROP = "\nHere is a crop of the region of interest:\n"
-AFTER_CROP = "\nUse the crop as evidence and the full image as context."
+AFTER_CROP = "\nAnswer the question above, with the crop as evidence and the full image as context."
 
 
 class TeacherScores(NamedTuple):
