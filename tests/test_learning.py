@@ -27,6 +27,7 @@ def test_polia_raises_accuracy_and_iou(start, tmp_path):
 def test_the_intrinsic_advantage_alone_moves_iou_with_its_sign(start, tmp_path, sign):
     folder, before = start
     after = reinforce(folder, tmp_path, seed=0, steps=60, extrinsic_weight=0, kl_coef=0, omega=sign)
+    print(f"IoU {before['eval_iou']:.3f} -> {after['eval_iou']:.3f} with omega {sign}")
     assert sign * (after["eval_iou"] - before["eval_iou"]) > 0.02
 
 

@@ -13,7 +13,7 @@ from .harness import HELD_OUT_SCENES, demo_options, run_settings, show_results, 
 from .model import make_model
 from .scenes import COLOURS, SIDE, STEP, loosen, make_rows
 
-WARMUP_STEPS = 800
+WARMUP_STEPS = 1100
 POLIA_STEPS = 300
 _POLIA_BATCH = 16
 

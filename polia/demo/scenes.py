@@ -42,7 +42,8 @@ def _loose(box: Box, rng: random.Random) -> Box:
 def _counting(rng: random.Random) -> dict[str, Any]:
     colour, *others = rng.sample(list(COLOURS), len(COLOURS))
     count = rng.randint(1, 3)
-    colours = [colour] * count + rng.choices(others, k=rng.randint(0, 4 - count))
+    # Every quarter is filled, or the model could settle for boxing whatever is there.
+    colours = [colour] * count + rng.choices(others, k=4 - count)
     image, boxes = _draw(colours, rng.sample(range(4), len(colours)), rng)
     in_reading_order = sorted(boxes[:count], key=lambda box: (box[1] // _CELL, box[0]))
     return {
