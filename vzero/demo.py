@@ -63,7 +63,7 @@ def warm_up(folder: Path, seed: int, steps: int = WARMUP_STEPS) -> dict[str, flo
     torch.manual_seed(seed)
     words = [_QUESTION.partition("{}")[0], *_CORNERS, *_COLOURS, BEFORE_CROP, AFTER_CROP, "<answer>", "</answer>"]
     model, processor = make_model(words)
-    config = warmup_config(folder, seed)
+    config = warmup_config(folder, seed, learning_rate=2e-3)
     quarter = steps * config.per_device_train_batch_size // 4
     rows = make_rows(quarter, f"crops {seed}")
     rows += [row | {"boxes": None} for row in make_rows(3 * quarter, f"large {seed}", _LARGE_DOT)]

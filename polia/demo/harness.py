@@ -27,12 +27,12 @@ def run_settings(folder: Path, seed: int) -> dict[str, Any]:
     }
 
 
-def warmup_config(folder: Path, seed: int) -> WarmupConfig:
+def warmup_config(folder: Path, seed: int, learning_rate: float) -> WarmupConfig:
     return WarmupConfig(
         **run_settings(folder, seed),
         instruction="",
         per_device_train_batch_size=32,
-        learning_rate=2e-3,
+        learning_rate=learning_rate,
         adam_beta2=0.95,
         warmup_steps=20,
         eval_strategy="no",

@@ -33,7 +33,8 @@ def warm_up(folder: Path, seed: int, steps: int = WARMUP_STEPS) -> dict[str, flo
     """Saves a warmed-up model into `folder`, and returns its held-out metrics."""
     torch.manual_seed(seed)
     model, processor = make_model(_WORDS)
-    config = warmup_config(folder, seed)
+    # At twice this rate, some seeds never learn which shape has the colour that is asked for.
+    config = warmup_config(folder, seed, learning_rate=1e-3)
     rows = loosen(make_rows(steps * config.per_device_train_batch_size, f"warm-up {seed}"), f"loosen {seed}")
     trainer = WarmupTrainer(model, config, rows, _held_out(seed), processing_class=processor)
     trainer.train()
