@@ -62,6 +62,8 @@ def linear_distill_loss(
     gate: Tensor,
     *,
     old_logprobs: Tensor | None = None,
+    sampler_logprobs: Tensor | None = None,
+    importance_weights: Tensor | None = None,
     bias: Tensor | None = None,
     temperature: float = 1.0,
     excluded_ids: ExcludedIds = None,
@@ -77,7 +79,9 @@ def linear_distill_loss(
     dtype = check_head(hidden, weight, bias, workspace_bytes)
     targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature)
     check_tensor("teacher_logprobs", teacher_logprobs, "number", ("B", "T"))
-    surrogate = distill_surrogate(targets.mask, gate, old_logprobs, teacher_logprobs, objective)
+    surrogate = distill_surrogate(
+        targets.mask, gate, old_logprobs, teacher_logprobs, sampler_logprobs, importance_weights, objective
+    )
     weights = token_weights(targets.mask, objective.aggregation, denominator)
     return fused_loss((hidden, weight, bias), dtype, targets, surrogate, weights, workspace_bytes)
 
@@ -115,7 +119,7 @@ def linear_reverse_kl(
         given = targets.excluded_ids
         targets = targets._replace(excluded_ids=lacking if given is None else torch.cat([given, lacking]))
     teacher = teacher_hidden, teacher_weight[:vocab], None if teacher_bias is None else teacher_bias[:vocab]
-    surrogate = distill_surrogate(targets.mask, gate, None, None, DistillObjective(aggregation=aggregation))
+    surrogate = distill_surrogate(targets.mask, gate, None, None, None, None, DistillObjective(aggregation=aggregation))
     weights = token_weights(targets.mask, aggregation, denominator)
     leaves = hidden, weight, bias
     return fused_loss(leaves, dtype, targets, surrogate, weights, workspace_bytes, teacher, teacher_dtype)

@@ -34,6 +34,7 @@ class PolicyObjective:
     kl_coef: float = 0.0
     aggregation: Aggregation = "sequence_mean"
     kl_target: KlTarget = "reference"
+    importance_cap: float = 2.0  # the most that `exp(old - sampler)` may weigh a token
 
     def __post_init__(self) -> None:
         _check_objective(self, "clip_low", "clip_high", "kl_coef")
@@ -53,6 +54,7 @@ class DistillObjective:
     dual_clip: float = 3.0
     gap_clip: float = 10.0
     aggregation: Aggregation = "sequence_mean"
+    importance_cap: float = 2.0  # the most that `exp(old - sampler)` may weigh a token
 
     def __post_init__(self) -> None:
         _check_objective(self, "clip_low", "clip_high", "gap_clip")
@@ -64,6 +66,8 @@ def _check_objective(objective: PolicyObjective | DistillObjective, *not_negativ
     for name in not_negative:
         if not getattr(objective, name) >= 0:
             raise ValueError(f"{name} must be 0 or more, not {getattr(objective, name)}")
+    if not objective.importance_cap > 0:
+        raise ValueError(f"importance_cap must be above 0, not {objective.importance_cap}")
     if objective.aggregation not in _AGGREGATIONS:
         raise ValueError(f"aggregation must be one of {_AGGREGATIONS}, not {objective.aggregation!r}")
 

@@ -27,6 +27,8 @@ def linear_policy_loss(
     spans: Spans | None = None,
     old_logprobs: Tensor | None = None,
     ref_logprobs: Tensor | None = None,
+    sampler_logprobs: Tensor | None = None,
+    importance_weights: Tensor | None = None,
     bias: Tensor | None = None,
     temperature: float = 1.0,
     excluded_ids: ExcludedIds = None,
@@ -44,11 +46,16 @@ def linear_policy_loss(
         spans: extra advantage on stretches of tokens, such as the tokens of a bounding box.
         old_logprobs: [B, T], of the policy that sampled the tokens. By default, the current log-probs.
         ref_logprobs: [B, T], of the reference model.
+        sampler_logprobs: [B, T], as an inference engine reported them. Each token's surrogate is then weighted by
+            `min(exp(old - sampler), objective.importance_cap)`, detached; by 1 where the engine gave NaN.
+        importance_weights: [B] or [B, T], weights of your own on the surrogate. Neither kind touches the KL term.
         denominator: the whole optimiser step's count, when this call is one of its micro-batches.
     """
     dtype = check_head(hidden, weight, bias, workspace_bytes)
     targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature)
-    surrogate = policy_surrogate(targets.mask, advantages, spans, old_logprobs, ref_logprobs, objective)
+    surrogate = policy_surrogate(
+        targets.mask, advantages, spans, old_logprobs, ref_logprobs, sampler_logprobs, importance_weights, objective
+    )
     weights = token_weights(targets.mask, objective.aggregation, denominator)
     return fused_loss((hidden, weight, bias), dtype, targets, surrogate, weights, workspace_bytes)
 
@@ -62,6 +69,8 @@ def policy_loss(
     spans: Spans | None = None,
     old_logprobs: Tensor | None = None,
     ref_logprobs: Tensor | None = None,
+    sampler_logprobs: Tensor | None = None,
+    importance_weights: Tensor | None = None,
     temperature: float = 1.0,
     excluded_ids: ExcludedIds = None,
     denominator: Tensor | float | None = None,
@@ -70,7 +79,9 @@ def policy_loss(
     """`linear_policy_loss` for trainers that already hold `logits` [B, T, V], which are left unchanged."""
     check_tensor("logits", logits, "float", ("B", "T", "V"))
     targets = make_targets(logits, token_ids, mask, excluded_ids, temperature)
-    surrogate = policy_surrogate(targets.mask, advantages, spans, old_logprobs, ref_logprobs, objective)
+    surrogate = policy_surrogate(
+        targets.mask, advantages, spans, old_logprobs, ref_logprobs, sampler_logprobs, importance_weights, objective
+    )
     weights = token_weights(targets.mask, objective.aggregation, denominator)
     output, slopes = summarize(_score_logits(logits.detach(), *targets, *surrogate), targets, weights)
     loss = _KnownSlopes.apply(

@@ -146,6 +146,8 @@ def score_kernel(
     old_logprobs: tl.tensor,
     ref_logprobs: tl.tensor,
     teacher_logprobs: tl.tensor,
+    sampler_logprobs: tl.tensor,
+    importance_weights: tl.tensor,
     span_offsets: tl.tensor,
     span_bounds: tl.tensor,
     span_values: tl.tensor,
@@ -154,6 +156,7 @@ def score_kernel(
     dual_clip: tl.tensor,
     log_ratio_clip: tl.tensor,
     gap_clip: tl.tensor,
+    importance_cap: tl.tensor,
     kl_coef: tl.tensor,
     KL_TO_OLD: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -179,14 +182,20 @@ def score_kernel(
         if teacher_logprobs is not None:
             gap = logprob - tl.load(teacher_logprobs + position)
             advantage = -advantage * _clamp(gap, -gap_clip, gap_clip)
-        log_ratio = tl.zeros_like(logprob)
+        old, log_ratio = logprob, tl.zeros_like(logprob)
         if old_logprobs is not None:
-            log_ratio = logprob - tl.load(old_logprobs + position)
+            old = tl.load(old_logprobs + position)
+            log_ratio = logprob - old
         ratio = tl.where(advantage == 0, 1.0, tl.exp(_clamp(log_ratio, -log_ratio_clip, log_ratio_clip)))
         lowest = tl.where(advantage > 0, 0.0, 1 - clip_low)
         highest = tl.where(advantage > 0, 1 + clip_high, dual_clip)
         clipped = (ratio < lowest) | (ratio > highest) | (tl.abs(log_ratio) > log_ratio_clip)
         loss = -advantage * _clamp(ratio, lowest, highest)
+        if sampler_logprobs is not None:
+            sampler = tl.load(sampler_logprobs + position)
+            loss *= tl.where(sampler != sampler, 1.0, _clamp(tl.exp(old - sampler), 0.0, importance_cap))
+        if importance_weights is not None:
+            loss *= tl.load(importance_weights + position)
         slope = tl.where(clipped, 0.0, loss)
 
         k = tl.zeros_like(logprob)

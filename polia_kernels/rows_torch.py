@@ -149,6 +149,12 @@ def _surrogate(logprobs: Tensor, positions: Tensor, surrogate: Surrogate) -> lis
     highest = torch.where(advantage > 0, 1 + surrogate.clip_high, surrogate.dual_clip)
     clipped = (ratio < lowest) | (ratio > highest) | (log_ratio.abs() > limit)
     loss = -advantage * ratio.clamp(lowest, highest)
+    if surrogate.sampler_logprobs is not None:
+        old = logprobs if surrogate.old_logprobs is None else surrogate.old_logprobs.take(positions)
+        sampler = surrogate.sampler_logprobs.take(positions)
+        loss = loss * torch.where(sampler.isnan(), 1.0, (old - sampler).exp().clamp_max(surrogate.importance_cap))
+    if surrogate.importance_weights is not None:
+        loss = loss * surrogate.importance_weights.take(positions)
     slope = torch.where(clipped, 0.0, loss)
 
     k = torch.zeros_like(logprobs)

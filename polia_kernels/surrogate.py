@@ -33,6 +33,8 @@ def policy_surrogate(
     spans: Spans | None,
     old_logprobs: Tensor | None,
     ref_logprobs: Tensor | None,
+    sampler_logprobs: Tensor | None,
+    importance_weights: Tensor | None,
     objective: PolicyObjective,
 ) -> FlatSurrogate:
     """Checks all that can be checked without reading a tensor."""
@@ -49,6 +51,7 @@ def policy_surrogate(
         per_token("old_logprobs", old_logprobs, mask),
         per_token("ref_logprobs", ref_logprobs, mask),
         None,
+        *_importance(mask, sampler_logprobs, importance_weights),
     ]
     if spans is not None:
         row, start, stop, value = spans
@@ -58,7 +61,7 @@ def policy_surrogate(
         check_tensor("spans.value", value, "number", (row.shape[0],), mask.device)
         tensors += [row.long(), start.long(), stop.long(), value.detach().float()]
     clips = objective.clip_low, objective.clip_high, _NO_CLIP, _NO_CLIP, _NO_CLIP
-    return tensors, [float(number) for number in (*clips, objective.kl_coef, kl_to_old)]
+    return tensors, [float(number) for number in (*clips, objective.importance_cap, objective.kl_coef, kl_to_old)]
 
 
 def distill_surrogate(
@@ -66,6 +69,8 @@ def distill_surrogate(
     gate: Tensor,
     old_logprobs: Tensor | None,
     teacher_logprobs: Tensor | None,
+    sampler_logprobs: Tensor | None,
+    importance_weights: Tensor | None,
     objective: DistillObjective,
 ) -> FlatSurrogate:
     tensors = [
@@ -73,17 +78,23 @@ def distill_surrogate(
         per_token("old_logprobs", old_logprobs, mask),
         None,
         per_token("teacher_logprobs", teacher_logprobs, mask),
+        *_importance(mask, sampler_logprobs, importance_weights),
     ]
     clips = objective.clip_low, objective.clip_high, objective.dual_clip, _DISTILL_LOG_RATIO_CLIP, objective.gap_clip
-    return tensors, [float(number) for number in (*clips, 0, False)]
+    return tensors, [float(number) for number in (*clips, objective.importance_cap, 0, False)]
+
+
+def _importance(mask: Tensor, sampler_logprobs: Tensor | None, weights: Tensor | None) -> list[Tensor | None]:
+    own = None if weights is None else per_token("importance_weights", weights, mask, or_per_rollout=True)
+    return [per_token("sampler_logprobs", sampler_logprobs, mask), own]
 
 
 def build_surrogate(tensors: Sequence[Tensor | None], numbers: Sequence[float]) -> Surrogate:
     advantages = tensors[0]
     assert advantages is not None
-    spans = [tensor for tensor in tensors[4:] if tensor is not None and len(tensor) > 0]
+    spans = [tensor for tensor in tensors[6:] if tensor is not None and len(tensor) > 0]
     indexed = _index_spans(Spans(*spans), *advantages.shape) if spans else (None, None, None)
-    return Surrogate._make([*tensors[:4], *indexed, *numbers[:-1], bool(numbers[-1])])
+    return Surrogate._make([*tensors[:6], *indexed, *numbers[:-1], bool(numbers[-1])])
 
 
 def _index_spans(spans: Spans, rollouts: int, length: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -33,6 +33,8 @@ class Surrogate(NamedTuple):
     old_logprobs: Tensor | None  # [B, T] fp32
     ref_logprobs: Tensor | None  # [B, T] fp32
     teacher_logprobs: Tensor | None  # [B, T] fp32
+    sampler_logprobs: Tensor | None  # [B, T] fp32
+    importance_weights: Tensor | None  # [B, T] fp32
     span_offsets: Tensor | None  # [B + 1] int64
     span_bounds: Tensor | None  # [S, 2] int64
     span_values: Tensor | None  # [S] fp32
@@ -41,6 +43,7 @@ class Surrogate(NamedTuple):
     dual_clip: float
     log_ratio_clip: float
     gap_clip: float
+    importance_cap: float
     kl_coef: float
     kl_to_old: bool
 

@@ -28,6 +28,8 @@ def policy_loss(
     spans=None,
     old_logprobs=None,
     ref_logprobs=None,
+    sampler_logprobs=None,
+    importance_weights=None,
     denominator=None,
     temperature=1.0,
     excluded_ids=None,
@@ -47,9 +49,18 @@ def policy_loss(
         kl = (ref_logprobs - logprobs).exp() - (ref_logprobs - logprobs) - 1
     else:
         kl = torch.zeros_like(ratio)
-    losses = -torch.minimum(plain, clipped) + objective.kl_coef * kl
+    importance = _importance(logprobs, old_logprobs, sampler_logprobs, importance_weights, objective)
+    losses = -importance * torch.minimum(plain, clipped) + objective.kl_coef * kl
 
     return _summary(losses, distribution, logprobs, kl, clipped < plain, mask, objective.aggregation, denominator)
+
+
+def _importance(logprobs, old_logprobs, sampler_logprobs, importance_weights, objective):
+    weights = torch.ones_like(logprobs)
+    if sampler_logprobs is not None:
+        old = logprobs.detach() if old_logprobs is None else old_logprobs.double()
+        weights = (old.exp() / sampler_logprobs.double().exp()).clamp(max=objective.importance_cap).nan_to_num(1.0)
+    return weights if importance_weights is None else weights * importance_weights.reshape(len(weights), -1)
 
 
 def _summary(losses, distribution, logprobs, kl, clipped, mask, aggregation, denominator):
@@ -63,7 +74,18 @@ def _summary(losses, distribution, logprobs, kl, clipped, mask, aggregation, den
 
 
 def distill_loss(
-    logits, token_ids, mask, teacher_logprobs, gate, *, objective, old_logprobs=None, denominator=None, **sampler
+    logits,
+    token_ids,
+    mask,
+    teacher_logprobs,
+    gate,
+    *,
+    objective,
+    old_logprobs=None,
+    sampler_logprobs=None,
+    importance_weights=None,
+    denominator=None,
+    **sampler,
 ):
     distribution = log_softmax(logits, **sampler)
     logprobs = distribution.gather(-1, token_ids[..., None])[..., 0]
@@ -76,6 +98,7 @@ def distill_loss(
     )
     losses = torch.where(advantages < 0, torch.minimum(losses, -objective.dual_clip * advantages), losses)
     clipped = (losses != -ratio * advantages) | (log_ratio.abs() > 20)
+    losses = losses * _importance(logprobs, old_logprobs, sampler_logprobs, importance_weights, objective)
     return _summary(losses, distribution, logprobs, gap, clipped, mask, objective.aggregation, denominator)
 
 

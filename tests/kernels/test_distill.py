@@ -70,6 +70,7 @@ def student_case(device, dtype=torch.float32, **options):
     [
         {},
         {"temperature": 0.7, "excluded_ids": [1, 2], "denominator": 9, "bias": torch.linspace(-1, 1, 157)},
+        {"sampler_logprobs": torch.linspace(-9, -4, 90).view(3, 30), "importance_weights": torch.tensor([0.5, 1, 2])},
         {"objective": DistillObjective(0.1, 0.3, dual_clip=1.5, gap_clip=0.4, aggregation="token_mean")},
     ],
 )

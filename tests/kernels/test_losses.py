@@ -34,6 +34,26 @@ def test_fp32_matches_float64(run, options, row_device):
 
 
 @both_losses
+@pytest.mark.parametrize("with_old", [True, False])
+def test_truncated_importance_weights_match_float64(run, with_old, row_device):
+    case = make_case(row_device, objective=PolicyObjective(kl_coef=0.2, importance_cap=1.3))
+    case["sampler_logprobs"] = case["old_logprobs"] + torch.linspace(-1, 1, 7, device=row_device)
+    case["sampler_logprobs"][0, 1:3] = torch.tensor([math.nan, -math.inf])
+    case["importance_weights"] = torch.rand_like(case["old_logprobs"])
+    if not with_old:
+        case["old_logprobs"] = None
+    assert_agree(run(case), in_float64(case))
+
+
+@both_losses
+def test_importance_weights_of_a_half_halve_the_gradient(run, row_device):
+    case = make_case(row_device, objective=PolicyObjective())
+    whole, half = run(case), run(case | {"importance_weights": torch.full((4,), 0.5, device=row_device)})
+    for name in ("loss", "hidden.grad", "weight.grad"):
+        torch.testing.assert_close(2 * half[name], whole[name])
+
+
+@both_losses
 def test_fp32_matches_float64_at_a_real_vocabulary(run, device):
     case = make_case(device, vocab=151_936, size=64, lengths=(20, 9, 14))
     case["hidden"] *= 3
@@ -217,6 +237,8 @@ BAD_ARGUMENTS = [
     ("advantages must have shape", {"advantages": torch.ones(3)}),
     ("weight must have shape", {"weight": torch.ones(157, 5)}),
     ("weight is torch.bfloat16", {"weight": torch.ones(157, 24, dtype=torch.bfloat16)}),
+    ("sampler_logprobs must have shape", {"sampler_logprobs": torch.ones(4)}),
+    ("importance_weights must have shape", {"importance_weights": torch.ones(4, 6)}),
     ("temperature", {"temperature": 0.0}),
     ("needs ref_logprobs", {"ref_logprobs": None}),
     ("needs old_logprobs", {"old_logprobs": None, "objective": PolicyObjective(kl_target="old")}),
