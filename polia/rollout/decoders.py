@@ -1,9 +1,9 @@
-"""Two ways to run a model token by token after a single prefill of each prompt."""
+"""Running a model token by token after a single prefill of each prompt."""
 
 import inspect
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from ..replay.attention import KEY_ALIGNMENT, additive_mask, forward_with
+from ..replay.attention import KEY_ALIGNMENT, Attend, additive_mask, forward_with
 from ..replay.packed import PackedRow, text_positions
 from ..replay.plain import plain_inputs
-from ..replay.recurrence import Memory, continue_from
+from ..replay.recurrence import Memory, Recur, continue_from
 from ..replay.tree import Segment
 
 _PROMPT, _NOBODY = -1, -2
@@ -41,19 +41,14 @@ class SharedPrefixDecoder:
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Segment]) -> None:
         self._model = model
-        pairs: dict[nn.Module, list[Tensor]] = defaultdict(list)  # for each prompt, [L, 2, kv heads, D]
-        memories: dict[nn.Module, list[Memory]] = defaultdict(list)
-        rows = [PackedRow(model, part) for part in _within_budget(prompts)]
-        self.states = torch.cat([_prefill(row, pairs, memories) for row in rows])
+        self.states, self._positions, pairs, self._memories = prefill(model, prompts)
         # By attention layer, [2, prompts, kv heads, capacity, D]. Recurrent layers keep a memory per row.
         self._cache = {layer: pad_sequence(pairs.pop(layer)).permute(2, 1, 3, 0, 4) for layer in list(pairs)}
-        self._memories = {layer: Memory(*map(torch.cat, zip(*parts, strict=True))) for layer, parts in memories.items()}
         lengths = [len(prompt.token_ids) for prompt in prompts]
         self._used = max(lengths)
         filled = torch.arange(self._used) < torch.tensor(lengths)[:, None]
         self._owners = torch.where(filled, _PROMPT, _NOBODY).to(model.device)  # [prompts, capacity]
         self._prompt_of_row = torch.arange(len(prompts))
-        self._positions = torch.tensor([one for row in rows for one in row.next_positions], device=model.device)
         self._names: Tensor | None = None  # [N]: what marks each row's keys in `_owners`
 
     def select(self, rows: Tensor) -> None:
@@ -83,9 +78,7 @@ class SharedPrefixDecoder:
         self._visible = (owners == _PROMPT) | (owners == readers[..., None])  # [prompts, width, length]
         self._mask: Tensor | None = None
 
-        positions = text_positions(self._model, self._positions[:, None])
-        inputs = {"input_ids": token_ids[:, None], "position_ids": positions}
-        self.states = forward_with(self._model, self._attend, self._recur, **inputs)[:, 0]
+        self.states = next_states(self._model, token_ids, self._positions, self._attend, self._recur)
         self._positions = self._positions + 1
 
     def _recur(self, layer: nn.Module, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
@@ -109,6 +102,31 @@ class SharedPrefixDecoder:
         return outputs.unflatten(2, (self._width, sharing))[self._prompts, :, self._ranks].flatten(1, 2)[:, None]
 
 
+def next_states(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, attend: Attend, recur: Recur) -> Tensor:
+    """One step: token ids and positions [N] -> [N, H]."""
+    inputs = {"input_ids": token_ids[:, None], "position_ids": text_positions(model, positions[:, None])}
+    return forward_with(model, attend, recur, **inputs)[:, 0]
+
+
+class Prefilled(NamedTuple):
+    states: Tensor  # [prompts, H]: each prompt's last
+    positions: Tensor  # [prompts]: each prompt's next
+    pairs: dict[nn.Module, list[Tensor]]  # by attention layer, each prompt's keys and values [L, 2, kv heads, D]
+    memories: dict[nn.Module, Memory]  # by recurrent layer
+
+
+def prefill(model: PreTrainedModel, prompts: Sequence[Segment]) -> Prefilled:
+    pairs: dict[nn.Module, list[Tensor]] = defaultdict(list)
+    memories: dict[nn.Module, list[Memory]] = defaultdict(list)
+    rows = [PackedRow(model, part) for part in _within_budget(prompts)]
+    return Prefilled(
+        torch.cat([_prefill_row(row, pairs, memories) for row in rows]),
+        torch.tensor([one for row in rows for one in row.next_positions], device=model.device),
+        pairs,
+        {layer: Memory(*map(torch.cat, zip(*parts, strict=True))) for layer, parts in memories.items()},
+    )
+
+
 def _within_budget(prompts: Sequence[Segment]) -> list[list[Segment]]:
     parts: list[list[Segment]] = []
     room = 0
@@ -121,7 +139,9 @@ def _within_budget(prompts: Sequence[Segment]) -> list[list[Segment]]:
     return parts
 
 
-def _prefill(row: PackedRow, pairs: dict[nn.Module, list[Tensor]], memories: dict[nn.Module, list[Memory]]) -> Tensor:
+def _prefill_row(
+    row: PackedRow, pairs: dict[nn.Module, list[Tensor]], memories: dict[nn.Module, list[Memory]]
+) -> Tensor:
     """Each prompt's last state. What the layers will need again is added to `pairs` and `memories`."""
 
     def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:

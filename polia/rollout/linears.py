@@ -1,0 +1,50 @@
+"""Readies linear layers once for a whole rollout, in which their weights do not change."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from polia_kernels.head import compute_dtype
+
+# Below this many weights, a call to oneDNN costs more than it saves.
+_SMALLEST_PACKED = 100_000
+
+
+def ready_linear(layer: nn.Linear) -> Callable[[Tensor], Tensor] | None:
+    """A faster equal of the layer's forward, on a copy of its weight. None where a copy would gain nothing."""
+    weight, bias, dtype = layer.weight, layer.bias, compute_dtype(layer.weight)
+    if type(weight) is not nn.Parameter:  # quantised or sharded
+        return None
+    if dtype != weight.dtype:
+        # Autocast would round a frozen weight again for every token.
+        rounded = weight.to(dtype), None if bias is None else bias.to(dtype)
+        device = weight.device.type
+        # Some models turn autocast off around a layer.
+        return lambda inputs: linear(inputs, *(rounded if torch.is_autocast_enabled(device) else (weight, bias)))
+    if weight.is_cpu and dtype == torch.float32 and weight.numel() >= _SMALLEST_PACKED and _has_onednn():
+        # BLAS rearranges the weight in every product, and with few rows that is most of the work.
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight)
+        return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+    return None
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+@contextmanager
+def readied_linears(model: nn.Module) -> Iterator[None]:
+    """Within it, the model's plain linear layers, those inside LoRA layers too, run as `ready_linear` has them."""
+    changed = []
+    try:
+        for layer in model.modules():
+            if type(layer) is nn.Linear and "forward" not in vars(layer) and (forward := ready_linear(layer)):
+                vars(layer)["forward"] = forward
+                changed.append(layer)
+        yield
+    finally:
+        for layer in changed:
+            del layer.forward
