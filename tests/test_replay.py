@@ -8,7 +8,7 @@ from polia.data.rows import Row
 from polia.models.families import can_pack
 from polia.models.loading import frozen_copy
 from polia.replay import replay
-from polia.replay.attention import TreeAttention
+from polia.replay.attention import MaskedTreeAttention
 from polia.replay.layout import Placement
 from polia.replay.plain import plain_replay
 from polia.replay.tree import completion_tokens, leaf_paths
@@ -108,7 +108,7 @@ def test_attention_work_follows_the_tree():
     for length in lengths:
         placements.append(Placement(range(start, start + length), (range(400),)))
         start += length
-    buckets = TreeAttention(placements, torch.device("cpu"))._buckets
+    buckets = MaskedTreeAttention(placements, torch.device("cpu"))._buckets
     needed = 400 * 400 + sum(length * (400 + length) for length in lengths)
     assert sum(bucket.segments * bucket.queries * bucket.keys for bucket in buckets) < 2.05 * needed
 
@@ -119,7 +119,7 @@ def test_a_sliding_window_gets_plain_replay():
     assert not can_pack(config)
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm"])
 def test_under_bf16_autocast_the_frozen_copy_equals_the_policy(family, device):
     model, processor = tiny.make_model(family, device)
     trees = groups(tiny.make_encoder(model, processor))

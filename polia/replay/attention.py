@@ -1,6 +1,7 @@
 """Attention over a packed row, at a cost that follows the tree rather than the row's length squared."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from .flash import FlashTreeAttention, as_rows, can_flash
 from .layout import Placement, by_size, gather_rows
 from .recurrence import Recur, hook_recurrent_layers
 
@@ -57,6 +59,24 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.full_like(visible, -torch.inf, dtype=dtype).masked_fill_(visible, 0.0)
 
 
+class TreeAttention:
+    """FlashAttention where the device and the precision allow it, and masked SDPA elsewhere."""
+
+    def __init__(self, placements: Sequence[Placement], device: torch.device) -> None:
+        self._placements, self._device = placements, device
+
+    @cached_property
+    def _flash(self) -> Attend:
+        return FlashTreeAttention(self._placements, self._device)
+
+    @cached_property
+    def _masked(self) -> Attend:
+        return MaskedTreeAttention(self._placements, self._device)
+
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
+        return (self._flash if can_flash(query, key, value) else self._masked)(layer, query, key, value, scaling)
+
+
 class _Bucket(NamedTuple):
     segments: int
     queries: int  # padded length
@@ -64,7 +84,7 @@ class _Bucket(NamedTuple):
     contexts: Tensor | None  # [segments], or [1] where all are equal; None for roots
 
 
-class TreeAttention:
+class MaskedTreeAttention:
     """Runs segments of similar size as one padded batch, each against its ancestors' keys and its own."""
 
     def __init__(self, placements: Sequence[Placement], device: torch.device) -> None:
@@ -107,7 +127,7 @@ class TreeAttention:
     def _split(self, states: Tensor, index: Tensor, lengths: list[int]) -> list[Tensor]:
         """[1, heads, L, D] -> one [segments, heads, length, D] for each bucket."""
         shapes = [(bucket.segments, length) for bucket, length in zip(self._buckets, lengths, strict=True)]
-        parts = gather_rows(states.squeeze(0).transpose(0, 1), index).split([n * length for n, length in shapes])
+        parts = gather_rows(as_rows(states), index).split([n * length for n, length in shapes])
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
 
     def _mask(self, number: int, dtype: torch.dtype) -> Tensor | None:

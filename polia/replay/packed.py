@@ -1,6 +1,8 @@
 """Lays whole trees out as one row, so that each image and each shared segment runs once."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from transformers import PreTrainedModel
 
 from ..models.families import family_of
 from .attention import Attend, TreeAttention, forward_with
+from .gpu_layers import speed_up_layers
 from .layout import Placement, gather_rows
 from .recurrence import Recur, TreeRecurrence
 from .tree import Segment, join_images
@@ -62,14 +65,25 @@ class PackedRow:
     def run(self, attend: Attend | None = None, recur: Recur | None = None) -> Tensor:
         """The row's last hidden states, [L, H]."""
         device = self._model.device
-        return forward_with(
-            self._model,
-            attend or self.attention,
-            recur or self.recurrence,
-            input_ids=torch.cat(self._token_ids)[None].to(device),
-            position_ids=torch.cat(self._positions, dim=-1).to(device),
-            **join_images(self._segments, self._family.image_axis, device),
-        ).squeeze(0)
+        if device.type == "cuda":
+            speed_up_layers(self._model)
+        with _image_states_as_embeddings(self._model):
+            return forward_with(
+                self._model,
+                attend or self.attention,
+                recur or self.recurrence,
+                input_ids=torch.cat(self._token_ids)[None].to(device),
+                position_ids=torch.cat(self._positions, dim=-1).to(device),
+                **join_images(self._segments, self._family.image_axis, device),
+            ).squeeze(0)
+
+
+def _image_states_as_embeddings(model: PreTrainedModel) -> AbstractContextManager[Any]:
+    """Under autocast, SmolVLM in transformers 5.17 fails to merge half-precision image states into fp32 embeddings."""
+    if model.config.model_type != "smolvlm":
+        return nullcontext()
+    embedding = model.get_input_embeddings()
+    return model.base_model.connector.register_forward_hook(lambda _, __, states: states.to(embedding.weight.dtype))
 
 
 def text_positions(model: PreTrainedModel, positions: Tensor) -> Tensor:

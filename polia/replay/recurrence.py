@@ -5,7 +5,7 @@ So each segment is run from a copy of what its parent left behind.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from itertools import groupby
 from types import MethodType
@@ -55,6 +55,22 @@ def forward(layer: Any, hidden_states: Tensor, *args: Any, polia_recur: Recur | 
     return layer.out_proj(gated.reshape(*hidden_states.shape[:2], -1))
 
 
+@cache
+def _fused_convolution() -> Callable[..., tuple[Tensor, None]] | None:
+    try:
+        return import_module("fla.modules.causal_conv1d").causal_conv1d
+    except ImportError:
+        return None
+
+
+def _convolve(layer: Any, window: Tensor, length: int) -> Tensor:
+    """The convolution and its activation: [n, kernel - 1 + length, C] -> [n, length, C]."""
+    weight, bias = layer.conv1d.weight, layer.conv1d.bias
+    if window.is_cuda and length > 1 and layer.activation == "silu" and (fused := _fused_convolution()):
+        return fused(window, weight.squeeze(1), bias, activation="silu")[0][:, -length:]
+    return ACT2FN[layer.activation](conv1d(window.transpose(1, 2), weight, bias, groups=len(weight))).transpose(1, 2)
+
+
 def continue_from(
     memory: Memory, layer: Any, mixed: Tensor, decay: Tensor, beta: Tensor, lengths: Tensor | None = None
 ) -> tuple[Tensor, Memory]:
@@ -66,11 +82,7 @@ def continue_from(
     else:
         last = lengths[:, None] + torch.arange(kept, device=lengths.device)
         recent = window.take_along_dim(last[..., None], dim=1)
-    weight = layer.conv1d.weight
-    convolved = conv1d(window.transpose(1, 2), weight, layer.conv1d.bias, groups=len(weight))
-    parts = (
-        ACT2FN[layer.activation](convolved).transpose(1, 2).split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
-    )
+    parts = _convolve(layer, window, length).split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
     sharing = layer.num_v_heads // layer.num_k_heads
     query, key = (part.unflatten(-1, (-1, layer.head_k_dim)).repeat_interleave(sharing, dim=2) for part in parts[:2])
 

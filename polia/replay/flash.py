@@ -1,0 +1,59 @@
+"""Many sequences of different lengths in one call to the FlashAttention kernel that torch ships."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+
+from .layout import Placement, gather_rows
+
+
+class Lengths(NamedTuple):
+    """Of sequences that lie end to end."""
+
+    bounds: Tensor  # [n + 1], int32
+    longest: int
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "Lengths":
+        return cls(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device), max(lengths))
+
+
+def can_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """For operands [B, heads, L, D]. It takes half precision and a recent GPU."""
+    if not query.is_cuda or query.shape[-1] % 8:
+        return False
+    return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True))
+
+
+def as_rows(states: Tensor) -> Tensor:
+    """[1, heads, L, D] -> [L, heads, D]."""
+    return states.squeeze(0).transpose(0, 1)
+
+
+def flash(
+    query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, scaling: float | None, *, causal: bool
+) -> Tensor:
+    """Operands [L, heads, D]. Where it is causal, a sequence's queries are those of its last keys."""
+    # torch's `varlen_attn` wraps this operator, but in torch 2.11 it has no shared key heads.
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, queries.bounds, keys.bounds, queries.longest, keys.longest, 0.0, causal, False, scale=scaling
+    )[0]
+
+
+class FlashTreeAttention:
+    """Each segment is one sequence, whose keys are its ancestors' and its own. There is no mask and no padding."""
+
+    def __init__(self, placements: Sequence[Placement], device: torch.device) -> None:
+        placements = [one for one in placements if one.own]
+        self._queries = Lengths.of([len(one.own) for one in placements], device)
+        self._keys = Lengths.of([one.context + len(one.own) for one in placements], device)
+        parts = [torch.arange(part.start, part.stop) for one in placements for part in (*one.ancestors, one.own)]
+        self._key_index = torch.cat(parts).to(device)
+
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
+        keys, values = gather_rows(torch.stack([as_rows(key), as_rows(value)], dim=1), self._key_index).unbind(1)
+        return flash(as_rows(query), keys, values, self._queries, self._keys, scaling, causal=True)[None]
