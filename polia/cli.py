@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -11,6 +12,7 @@ from .errors import PoliaError
 _COMMANDS = {
     "train": (".method.commands", "train", "train a model with POLIA"),
     "warmup": (".method.commands", "warmup", "teach a model the answer format and boxes, supervised"),
+    "merge": (".models.merge", "main", "merge a LoRA adapter into its base model"),
     "demo": (".demo.run", "main", "train a small model on generated scenes, with no GPU and no download"),
 }
 
@@ -30,7 +32,7 @@ def dispatch(program: str, table: Mapping[str, tuple[str, str, str]], arguments:
 
     logging.basicConfig(format="%(message)s")
     for package in ("polia", program):
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
         getattr(import_module(module, program), function)(arguments[1:])
     except (PoliaError, ImportError, OSError) as error:  # the last two name the package or the path

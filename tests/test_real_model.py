@@ -29,7 +29,8 @@ def trainer(tmp_path_factory):
 @pytest.fixture(scope="module")
 def group(trainer):
     prompt = trainer.encoder.encode(replace(load_rows(PHOTOS)[12], question="Describe this image in detail."))
-    return trainer.sample([prompt], group_size=8, temperature=1.0)[0]
+    with trainer.sampler.awake() as backend:
+        return trainer.sample(backend, [prompt], group_size=8, temperature=1.0)[0]
 
 
 def test_it_sees_the_photograph_and_samples_what_a_plain_forward_gives(trainer, group):

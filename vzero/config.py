@@ -1,6 +1,6 @@
 """V-Zero's settings."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 
 from polia.errors import PoliaError
@@ -16,6 +16,7 @@ Loss = Literal["sampled", "exact"]
 
 @dataclass
 class VZeroConfig(RolloutConfig):
+    method = "vzero"
     # No boxes are asked for, so any frame will do. Small details need more pixels than POLIA's objects.
     method_prompt: ClassVar[PromptSettings] = PromptSettings("", False, "pixels", max_pixels=1_003_520)
 
@@ -45,19 +46,15 @@ class VZeroConfig(RolloutConfig):
         if self.teacher_decay is not None and not 0 <= self.teacher_decay < 1:
             raise PoliaError(f"teacher_decay must be at least 0 and below 1, not {self.teacher_decay}")
         if self.gate == "off":
-            self._refuse_changed("with the gate off", "alpha", "gamma", "negative")
+            self.refuse_changed("with the gate off", "alpha", "gamma", "negative")
         if self.loss == "exact":
-            self._refuse_changed("on the exact loss, which has no ratio", "clip_low", "clip_high")
-        self._refuse_changed("here, since training rows' answers are never read; give evaluation data", "eval_share")
+            ratio_options = "clip_low", "clip_high", "correct_mismatch", "importance_cap"
+            self.refuse_changed("on the exact loss, which has no ratio", *ratio_options)
+        self.refuse_changed("here, since training rows' answers are never read; give evaluation data", "eval_share")
         if (self.metric_for_best_model or "").endswith("iou"):
             raise PoliaError("metric_for_best_model must be accuracy: the student writes no boxes")
         self.objective()
         super().__post_init__()
-
-    def _refuse_changed(self, reason: str, *names: str) -> None:
-        for setting in fields(self):
-            if setting.name in names and getattr(self, setting.name) != setting.default:
-                raise PoliaError(f"{setting.name} has no effect {reason}")
 
     def objective(self) -> DistillObjective:
         return self.build_objective(DistillObjective)

@@ -19,14 +19,17 @@ from polia.errors import PoliaError
 from polia.models import loading, vocabulary
 from polia.models.families import BoxFrame
 from polia.models.prompts import PromptEncoder, PromptSettings
-from polia.rollout.interface import Sampling
-from polia.rollout.transformers_backend import TransformersRollout
+from polia.rollout.choice import BackendName, TransformersSampler, choose_backend
+from polia.rollout.interface import Sampler, Sampling
+from polia.rollout.vllm_backend import EngineSettings, VllmRollout
 from polia.scoring.reading import Rollout, read_rollout
 from polia.training.config import option
+from polia.training.memory import out_of_memory_advice
 
 from .prepared_files import write_results
 
 PROGRESS_FORMAT = 1
+_VLLM_MEMORY = 0.8
 _PROMPT = PromptSettings(
     'Do not answer. Give the region of the image that settles this question, as JSON: {"bbox_2d": [x1, y1, x2, y2]}.',
     thinking=False,
@@ -42,19 +45,28 @@ class PrepareConfig:
     max_pixels: int | None = option(None, "Larger images are scaled down to this area; by default 1,003,520.")
     max_prompt_length: int = option(4096, "A row with a longer prompt, image tokens included, is a bad row.")
     max_completion_length: int = option(256, "Decoding stops after this many tokens.")
-    batch_size: int = option(16, "Rows that are decoded at once.")
+    batch_size: int | None = option(None, "Rows that are decoded at once: 16, or 256 with vLLM.")
     skip_bad_rows: bool = option(False, "Skip and count bad rows instead of stopping at the first.")
+    rollout: str = option("auto", "What decodes: by default vLLM, where it and a GPU are present.", BackendName)
+    vllm_memory: float | None = option(
+        None, f"The share of the GPU's memory that vLLM takes; by default {_VLLM_MEMORY}."
+    )
 
     def __post_init__(self) -> None:
         for name in ("max_pixels", "max_prompt_length", "max_completion_length", "batch_size"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise PoliaError(f"{name} must be above 0, not {getattr(self, name)}")
+        if self.vllm_memory is not None and not 0 < self.vllm_memory < 1:
+            raise PoliaError(f"vllm_memory must be above 0 and below 1, not {self.vllm_memory}")
 
 
 def propose_boxes(model: str | Path, data: RowSource, config: PrepareConfig) -> None:
     """Writes `train.jsonl`, `ungrounded.jsonl` and `contact-sheet.jpg`. Run again, it goes on where it stopped."""
     folder = Path(config.output_dir)
     model_config, processor = loading.config_and_processor(model)
+    uses_vllm = choose_backend(config.rollout, model_config, _device()) == "vllm"
+    if config.vllm_memory is not None and not uses_vllm:
+        raise PoliaError("vllm_memory has no effect without vLLM")
     given: Any = {name: getattr(config, name) for name in ("instruction", "box_frame", "max_pixels")}
     # A saved instruction is right for a model that was trained to ground, but not for one trained on "Be brief."
     saved = getattr(model_config, "polia", {}).get("instruction")
@@ -72,7 +84,7 @@ def propose_boxes(model: str | Path, data: RowSource, config: PrepareConfig) -> 
     proposals = _resume(folder, {"format": PROGRESS_FORMAT} | job | asdict(encoder.settings))
     if len(proposals) < len(rows):
         with (folder / "progress.jsonl").open("a", encoding="utf-8") as log:
-            for batch in _propose(model, encoder, rows, len(proposals), config):
+            for batch in _propose(model, encoder, rows, len(proposals), config, uses_vllm):
                 proposals += batch
                 log.write("".join(json.dumps(proposal) + "\n" for proposal in batch))
                 log.flush()
@@ -84,7 +96,7 @@ def _identity(model: str | Path) -> str:
     folder, digest = Path(model).expanduser(), hashlib.sha256()
     if not folder.is_dir():
         return str(model)
-    for path in [folder / "config.json", *sorted(folder.glob("*.safetensors"))]:
+    for path in [*folder.glob("config.json"), *sorted(folder.glob("*.safetensors"))]:
         with path.open("rb") as file:
             file.seek(max(path.stat().st_size - (1 << 24), 0))
             digest.update(file.read())
@@ -121,24 +133,31 @@ def _resume(folder: Path, job: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _propose(
-    name: str | Path, encoder: PromptEncoder, rows: Rows, first: int, config: PrepareConfig
+    name: str | Path, encoder: PromptEncoder, rows: Rows, first: int, config: PrepareConfig, uses_vllm: bool
 ) -> Iterator[list[dict[str, Any]]]:
-    on_gpu = torch.cuda.is_available()
-    half = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-    model = loading.load_model(name, torch.bfloat16 if half else torch.float32).to("cuda" if on_gpu else "cpu")
-    backend, processor = TransformersRollout(model), encoder.processor
+    device = _device()
+    half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    model, processor = loading.load_model(name, torch.bfloat16 if half else torch.float32), encoder.processor
+    length = config.max_prompt_length + config.max_completion_length
+    settings = EngineSettings(device, model.dtype, length, config.vllm_memory or _VLLM_MEMORY)
+    sampler: Sampler = VllmRollout(model, encoder, settings) if uses_vllm else TransformersSampler(model.to(device))
     ids = vocabulary.stop_ids(model, processor.tokenizer), vocabulary.excluded_ids(model, processor)
-    sampling = Sampling(1, config.max_completion_length, 0.0, *ids)
-    with tqdm(desc="Proposing boxes", total=len(rows), initial=first, delay=1) as bar:
-        for start in range(first, len(rows), config.batch_size):
-            batch = [rows[index] for index in range(start, min(start + config.batch_size, len(rows)))]
+    sampling, size = Sampling(1, config.max_completion_length, 0.0, *ids), config.batch_size or sampler.batch_size
+    with sampler.awake() as backend, tqdm(desc="Proposing boxes", total=len(rows), initial=first, delay=1) as bar:
+        for start in range(first, len(rows), size):
+            batch = [rows[index] for index in range(start, min(start + size, len(rows)))]
             prompts = encoder.encode_all([row for row in batch if not _has_evidence(row)])
-            groups = backend.generate(prompts, sampling) if prompts else []
+            with out_of_memory_advice(lambda: "lower batch_size or max_pixels"):
+                groups = backend.generate(prompts, sampling) if prompts else []
             read = (
                 read_rollout(prompt, one, encoder.vocabulary) for prompt, (one,) in zip(prompts, groups, strict=True)
             )
             yield [{"boxes": row.boxes} if _has_evidence(row) else _proposal(next(read)) for row in batch]
             bar.update(len(batch))
+
+
+def _device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _has_evidence(row: Row) -> bool:

@@ -31,9 +31,13 @@ class Teacher:
     encoder: PromptEncoder
     excluded_ids: tuple[int, ...]
 
+    def prompt(self, row: Row, crops: Sequence[Image.Image]) -> Segment:
+        """The image and question, and below them each crop. The student's own token ids go below those."""
+        return self.encoder.encode_branches(row, BEFORE_CROP, crops, AFTER_CROP)
+
     def tree(self, row: Row, crops: Sequence[Image.Image], completions: Sequence[Sequence[int]]) -> Segment:
         """The image and question, below them each crop, and below each crop the student's own token ids."""
-        return self.encoder.encode_branches(row, BEFORE_CROP, crops, AFTER_CROP).followed_by(completions)
+        return self.prompt(row, crops).followed_by(completions)
 
     @torch.no_grad()
     def score(self, trees: Sequence[Segment]) -> TeacherScores:
@@ -50,7 +54,8 @@ class Teacher:
     @torch.no_grad()
     def follow(self, student: PreTrainedModel, decay: float) -> None:
         for own, theirs in zip(self.model.parameters(), student.parameters(), strict=True):
-            own.lerp_(theirs, 1 - decay)
+            if theirs.requires_grad:
+                own.lerp_(theirs, 1 - decay)
 
 
 def check_same_tokenizer(student: Any, teacher: Any) -> None:

@@ -2,8 +2,9 @@
 
 import copy
 import random
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,11 @@ from polia.errors import PoliaError
 from polia.models import loading, vocabulary
 from polia.models.families import family_of
 from polia.models.prompts import PromptEncoder
+from polia.models.sharding import whole
+from polia.models.storage import fingerprint, restore_weights, save_weights
+from polia.replay.tree import Segment
 from polia.scoring.reading import Rollout
-from polia.training.checkpoints import fingerprint, restore_weights
-from polia.training.rollout_trainer import MicroBatch, RolloutTrainer
+from polia.training.rollout_trainer import Batch, RolloutTrainer
 from polia_kernels import LossOutput, evidence_gate, evidence_scores, linear_distill_loss, linear_reverse_kl
 
 from .config import VZeroConfig
@@ -28,12 +31,6 @@ from .teacher import AFTER_CROP, BEFORE_CROP, Teacher, check_same_tokenizer
 from .views import check_views, crop_size, make_views
 
 _TEACHER_FOLDER = "teacher"
-
-
-@dataclass
-class _Scores:
-    gate: Tensor  # [B] or [B, T]
-    teacher: Tensor  # under the positive view: log-probs [B, T], or for the exact loss hidden states [B, T, H]
 
 
 class VZeroTrainer(RolloutTrainer):
@@ -71,13 +68,14 @@ class VZeroTrainer(RolloutTrainer):
         if self._teacher_parts:
             check_same_tokenizer(processor.tokenizer, self._teacher_parts[1].tokenizer)
         self._negative = None if args.gate == "off" else args.negative
+        self._views = 1 if self._negative is None else 2
+        self._teacher_source = teacher
         self._objective = args.objective()
         rows = load_rows(train_dataset).without("answer")
         super().__init__(model, args, rows, eval_dataset, processing_class=processor, **options)
         if args.negative != VZeroConfig.negative and all(row.negative_crop is not None for row in self.train_dataset):
             raise PoliaError("negative has no effect, since every row brings its own negative crop")
 
-        self.teacher = self._copy_student() if own_teacher else self._load_teacher(teacher)
         if args.teacher_decay is not None:
             self.add_callback(_MovingAverage(self.teacher, args.teacher_decay))
 
@@ -91,25 +89,32 @@ class VZeroTrainer(RolloutTrainer):
             settings = replace(settings, min_pixels=None, max_pixels=None)
         return PromptEncoder(copy.deepcopy(processor), config, settings, self.args.method_prompt)
 
-    def _copy_student(self) -> Teacher:
+    def make_companions(self, policy: PreTrainedModel) -> list[PreTrainedModel]:
+        decay = self.args.teacher_decay
+        self.teacher = self._copy_student(policy) if self._teacher_parts is None else self._load_teacher(policy)
+        self.companions["teacher"] = fingerprint(self.teacher.model) if decay is None else "moving average"
+        return [self.teacher.model]
+
+    def _copy_student(self, student: PreTrainedModel) -> Teacher:
         # A moving average takes steps that are too small for half precision.
         dtype = self.args.compute_dtype if self.args.teacher_decay is None else torch.float32
-        return Teacher(loading.frozen_copy(self.model, dtype), self.encoder, self.excluded_ids)
+        return Teacher(loading.frozen_copy(student, dtype), self.encoder, self.excluded_ids)
 
-    def _load_teacher(self, source: str | Path | PreTrainedModel) -> Teacher:
+    def _load_teacher(self, student: PreTrainedModel) -> Teacher:
+        source = self._teacher_source
         model = loading.load_model(source, self.args.compute_dtype) if isinstance(source, str | Path) else source
-        model.to(self.args.device).eval().requires_grad_(False)
+        model.eval().requires_grad_(False)
         loading.check_head(model)
         # Neither model may meet an id that the other cannot take.
         excluded = {*self.excluded_ids, *vocabulary.excluded_ids(model, self._teacher_encoder.processor)}
         self.excluded_ids, for_teacher = (
             tuple(sorted(token for token in excluded if token < one.get_output_embeddings().out_features))
-            for one in (self.model, model)
+            for one in (student, model)
         )
         return Teacher(model, self._teacher_encoder, for_teacher)
 
     @property
-    def uses_old_logprobs(self) -> bool:
+    def has_ratio(self) -> bool:
         return self.args.loss == "sampled"
 
     def describe(self, rollouts: list[Rollout]) -> dict[str, list[float]]:
@@ -119,31 +124,49 @@ class VZeroTrainer(RolloutTrainer):
     def check_training_row(self, row: Row, sizes: list[Size]) -> None:
         super().check_training_row(row, sizes)
         check_views(row, self._negative)
-        length = self._teacher_encoder.length(row, sizes, (BEFORE_CROP, crop_size(row, sizes), AFTER_CROP))
-        if length > (limit := self.args.max_prompt_length):
-            raise PoliaError(f"the teacher's prompt has {length} tokens, more than max_prompt_length ({limit})")
+        branch = BEFORE_CROP, crop_size(row, sizes), AFTER_CROP
+        self._teacher_encoder.check_length(row, sizes, self.args.max_prompt_length, branch)
 
-    def score(self, batches: list[MicroBatch]) -> None:
+    def score(self, batches: list[Batch]) -> None:
         rng = random.Random(f"views {self.args.seed} {self.state.global_step}")
-        for batch in batches:
-            with self.meter.timing("views"):
-                trees = []
-                for (first, *_), tree in zip(batch.groups, batch.trees, strict=True):
-                    crops = make_views(first.prompt.row, self._negative, rng)
-                    completions = [leaf.token_ids.tolist() for leaf in tree.children]
-                    trees.append(self.teacher.tree(first.prompt.row, crops, completions))
-            with self.meter.timing("teacher"), self.accelerator.autocast():
-                logprobs, hidden = self.teacher.score(trees)
-            with self.meter.timing("score"):
-                kept = logprobs[0] if self.args.loss == "sampled" else hidden.to(self._teacher_dtype)
-                batch.scores = _Scores(self._gate(logprobs, batch), kept)
+        with self.without_gradients(self.teacher.model, self._views) as run:
+            for batch in batches:
+                with self.meter.timing("views"):
+                    rows = [group[0].prompt.row for group in batch.groups]
+                    prompts = [self.teacher.prompt(row, make_views(row, self._negative, rng)) for row in rows]
+                with self.meter.timing("teacher"):
+                    logprobs = self._consult(run, prompts, batch)
+                with self.meter.timing("score"):
+                    gate = batch.scores["gate"] = self._gate(logprobs, batch)
+                    batch.moving = (gate.sum(dim=1) if gate.dim() == 2 else gate).bool().tolist()
+        if self.args.loss == "exact":
+            head = self.teacher.model.get_output_embeddings()
+            self._teacher_head: dict[str, Any] = {
+                f"teacher_{name}": whole(weight) for name, weight in head.named_parameters()
+            }
+
+    def _consult(self, run: Callable[..., Any], prompts: list[Segment], batch: Batch) -> Tensor:
+        """Returns the log-probs [views, B, T], and adds what the loss needs of the positive view to the scores."""
+        model, shape = self.teacher.model, batch.mask.shape
+        logprobs, exact = torch.zeros((self._views, *shape), device=batch.mask.device), self.args.loss == "exact"
+        if exact:
+            size = model.get_output_embeddings().in_features
+            batch.scores["teacher_hidden"] = logprobs.new_zeros((*shape, size), dtype=self._teacher_dtype)
+        else:
+            batch.scores["teacher_logprobs"] = logprobs[0]
+        for piece in self.cut(model, prompts, batch.completions, self._views):
+            scores = run(partial(self.teacher.score, piece.trees))
+            piece.store(scores.logprobs.movedim(0, 2), logprobs.movedim(0, 2))
+            if exact:
+                piece.store(scores.hidden, batch.scores["teacher_hidden"])
+        return logprobs
 
     @property
     def _teacher_dtype(self) -> torch.dtype:
         half = self.args.compute_dtype != torch.float32
         return self.args.compute_dtype if half else self.teacher.model.get_output_embeddings().weight.dtype
 
-    def _gate(self, logprobs: Tensor, batch: MicroBatch) -> Tensor:
+    def _gate(self, logprobs: Tensor, batch: Batch) -> Tensor:
         args, mask = self.args, batch.mask
         if args.gate == "off":
             return torch.ones(len(mask), device=mask.device)
@@ -164,37 +187,20 @@ class VZeroTrainer(RolloutTrainer):
             self.meter.add(name, values.sum() / max(len(values), 1), len(values))
         return gate
 
-    def fused_loss(self, hidden: Tensor, batch: MicroBatch, denominator: Tensor) -> LossOutput:
-        shared = self.head_arguments(self.model, batch)
-        shared.update(gate=batch.scores.gate, denominator=denominator)
+    def fused_loss(self, hidden: Tensor, arguments: dict[str, Any]) -> LossOutput:
         if self.args.loss == "sampled":
-            output = linear_distill_loss(
-                hidden,
-                **shared,
-                teacher_logprobs=batch.scores.teacher,
-                old_logprobs=batch.old_logprobs,
-                objective=self._objective,
-            )
+            output = linear_distill_loss(hidden, **arguments, objective=self._objective)
         else:
-            head = self.teacher.model.get_output_embeddings()
             output = linear_reverse_kl(
-                hidden,
-                **shared,
-                teacher_hidden=batch.scores.teacher,
-                teacher_weight=head.weight,
-                teacher_bias=head.bias,
-                aggregation=self._objective.aggregation,
+                hidden, **arguments, **self._teacher_head, aggregation=self._objective.aggregation
             )
         output.metrics["reverse_kl"] = output.metrics.pop("kl")
         return output
 
-    def companions(self) -> dict[str, str]:
-        return {"teacher": fingerprint(self.teacher.model) if self.args.teacher_decay is None else "moving average"}
-
     def save_companions(self, checkpoint: Path) -> None:
         super().save_companions(checkpoint)
         if self.args.teacher_decay is not None:
-            self.teacher.model.save_pretrained(checkpoint / _TEACHER_FOLDER)
+            save_weights(self.teacher.model, checkpoint / _TEACHER_FOLDER, write=self.args.should_save)
 
     def load_companions(self, checkpoint: Path) -> None:
         super().load_companions(checkpoint)

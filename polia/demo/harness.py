@@ -9,7 +9,7 @@ from typing import Any
 from transformers.utils import logging as transformers_logging
 
 from ..method.warmup import WarmupConfig
-from ..training.trainer import refuse_used_folder
+from ..training.run_folder import refuse_used_folder
 
 HELD_OUT_SCENES = 300
 

@@ -12,6 +12,8 @@ from ..training.config import RolloutConfig, option
 
 @dataclass
 class PoliaConfig(RolloutConfig):
+    method = "polia"
+
     omega: float = option(1.0, "Weight of the intrinsic, per-object advantage. 0 gives GRPO.")
     extrinsic_weight: float = option(1.0, "Weight of the extrinsic, per-rollout advantage.")
     unmatched_penalty: float = option(0.0, "Taken from a rollout's advantage for each box that matches nothing.")

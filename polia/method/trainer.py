@@ -3,11 +3,13 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -17,10 +19,11 @@ from ..data.images import Size
 from ..data.rows import Row
 from ..data.sources import RowSource
 from ..errors import PoliaError
+from ..models.adapters import adapters_off
 from ..models.loading import frozen_copy
+from ..models.storage import fingerprint
 from ..scoring.reading import Rollout
-from ..training.checkpoints import fingerprint
-from ..training.rollout_trainer import MicroBatch, RolloutTrainer
+from ..training.rollout_trainer import Batch, RolloutTrainer
 from .advantages import compute_advantages
 from .config import PoliaConfig
 from .rewards import BUILT_IN_REWARDS, Reward, WeightedRewards
@@ -28,13 +31,6 @@ from .rewards import BUILT_IN_REWARDS, Reward, WeightedRewards
 logger = logging.getLogger(__name__)
 
 _SILENT_BATCHES_BEFORE_WARNING = 5
-
-
-@dataclass
-class _Scores:
-    advantages: Tensor  # [B]
-    spans: Spans
-    ref_logprobs: Tensor | None = None  # [B, T]
 
 
 class PoliaTrainer(RolloutTrainer):
@@ -63,19 +59,24 @@ class PoliaTrainer(RolloutTrainer):
         self._objective = args.objective()
         self._silent_batches = 0
         super().__init__(model, args, train_dataset, eval_dataset, **options)
-        self.reference = None
-        if args.kl_coef and args.kl_target == "reference":
-            self.reference = frozen_copy(self.model, args.compute_dtype)
 
-    def companions(self) -> dict[str, str]:
-        return {} if self.reference is None else {"reference model": fingerprint(self.reference)}
+    def make_companions(self, policy: PreTrainedModel) -> list[PreTrainedModel]:
+        self.reference: PreTrainedModel | None = None
+        if not self.args.kl_coef or self.args.kl_target != "reference":
+            return []
+        if self.args.lora_rank:
+            self.reference = policy  # with its adapters off
+            return []
+        self.reference = frozen_copy(policy, self.args.compute_dtype)
+        self.companions["reference model"] = fingerprint(self.reference)
+        return [self.reference]
 
     def check_training_row(self, row: Row, sizes: list[Size]) -> None:
         if row.answer is None and self._rewards.needs_answers:
             raise PoliaError("missing field 'answer', which the answer reward needs")
         super().check_training_row(row, sizes)
 
-    def score(self, batches: list[MicroBatch]) -> None:
+    def score(self, batches: list[Batch]) -> None:
         with self.meter.timing("score"):
             rewards = self._reward([one for batch in batches for group in batch.groups for one in group])
             remaining, silent = iter(rewards), True
@@ -83,39 +84,33 @@ class PoliaTrainer(RolloutTrainer):
                 own_rewards = list(islice(remaining, len(batch.mask)))
                 per_rollout, spans, figures = compute_advantages(batch.groups, own_rewards, self.args)
                 device = batch.mask.device
-                batch.scores = _Scores(per_rollout.to(device), Spans(*(part.to(device) for part in spans)))
+                batch.scores = {"advantages": per_rollout.to(device), "spans": Spans(*(x.to(device) for x in spans))}
+                if not self.args.kl_coef:
+                    batch.moving = (per_rollout != 0).index_fill_(0, spans.row, True).tolist()
                 self.meter.add_all(figures)
                 silent &= all(figures["no_signal_share"])
             self._watch_signal(silent, rewards)
         if self.reference is not None:
-            with self.meter.timing("reference"):
-                for batch in batches:
-                    batch.scores.ref_logprobs = self.logprobs(self.reference, batch)
+            with self.meter.timing("reference"), adapters_off(self.model) if self.args.lora_rank else nullcontext():
+                self.add_logprobs("ref_logprobs", self.reference, batches)
 
     def _reward(self, rollouts: list[Rollout]) -> list[float]:
+        if not rollouts:
+            return []
         totals, terms = self._rewards([one.text for one in rollouts], [one.prompt.row for one in rollouts])
         self.meter.add_all({f"reward/{name}": scores for name, scores in terms.items()})
         self.meter.add_all({"reward": totals, "missing_reward_share": map(math.isnan, totals)})
         return [math.nan if self.is_masked(one) else total for one, total in zip(rollouts, totals, strict=True)]
 
-    def fused_loss(self, hidden: Tensor, batch: MicroBatch, denominator: Tensor) -> LossOutput:
+    def fused_loss(self, hidden: Tensor, arguments: dict[str, Any]) -> LossOutput:
         objective = self._objective
-        if objective.kl_target == "old" and batch.old_logprobs is None:
+        if objective.kl_target == "old" and "old_logprobs" not in arguments:
             # On a batch's first update the old policy is the current one, so the term and its gradient are 0.
             objective = replace(objective, kl_coef=0.0, kl_target="reference")
-        return linear_policy_loss(
-            hidden,
-            **self.head_arguments(self.model, batch),
-            advantages=batch.scores.advantages,
-            spans=batch.scores.spans,
-            old_logprobs=batch.old_logprobs,
-            ref_logprobs=batch.scores.ref_logprobs,
-            denominator=denominator,
-            objective=objective,
-        )
+        return linear_policy_loss(hidden, **arguments, objective=objective)
 
     def _watch_signal(self, silent: bool, rewards: list[float]) -> None:
-        self._silent_batches = self._silent_batches + 1 if silent else 0
+        self._silent_batches = self._silent_batches + 1 if all(gather_object([silent])) else 0
         if self._silent_batches == _SILENT_BATCHES_BEFORE_WARNING:
             cause = _why_silent([reward for reward in rewards if not math.isnan(reward)], self.args)
             logger.warning(

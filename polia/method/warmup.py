@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,15 +14,18 @@ from ..data.rows import Row
 from ..errors import PoliaError
 from ..models.prompts import Prompt
 from ..replay import replay
-from ..replay.tree import Segment, completion_tokens, leaf_paths
+from ..replay.tree import Segment, completion_tokens
 from ..training.config import TrainingConfig, option
+from ..training.parallel import MicroBatchLoss
 from ..training.trainer import BaseTrainer
 
 
 @dataclass
 class WarmupConfig(TrainingConfig):
+    method = "warmup"
+
     learning_rate: float = option(2e-5, "The initial learning rate.")
-    per_device_train_batch_size: int = option(4, "Rows per micro-batch.")
+    per_device_train_batch_size: int = option(4, "Most rows in a micro-batch.")
 
 
 def demonstration(prompt: Prompt) -> str:
@@ -41,26 +44,31 @@ class WarmupTrainer(BaseTrainer):
             raise PoliaError("missing field 'answer', which a warm start needs")
         super().check_training_row(row, sizes)
 
-    def next_step(self, prompt_batches: Iterator[list[Prompt]], count: int) -> tuple[list[list[Segment]], Tensor]:
-        with self.meter.timing("data"):
-            batches = [[self._tree(prompt) for prompt in prompts] for prompts in islice(prompt_batches, count)]
-        return batches, torch.tensor(sum(len(path[-1].token_ids) for trees in batches for path in leaf_paths(trees)))
+    def next_step(self, prompt_batches: Iterator[list[Prompt]], count: int) -> tuple[list[MicroBatchLoss], int]:
+        losses: list[MicroBatchLoss] = []
+        tokens = 0
+        for prompts in self.take_prompts(prompt_batches, count):
+            examples = [self.example(prompt) for prompt in prompts]
+            targets = [self._target(text) for _, text in examples]
+            pieces = self.cut(self.model, [segment for segment, _ in examples], [[target] for target in targets])
+            losses += [partial(self._loss, piece.trees) for piece in pieces]
+            tokens += sum(map(len, targets))
+        return losses, tokens
 
     def example(self, prompt: Prompt) -> tuple[Segment, str]:
         """What the model reads, and what it is taught to write."""
         return prompt.segment, demonstration(prompt)
 
-    def _tree(self, prompt: Prompt) -> Segment:
-        (segment, text), vocabulary = self.example(prompt), self.encoder.vocabulary
-        end_token = self.processing_class.tokenizer.eos_token_id
-        return segment.followed_by([[*vocabulary.encode(vocabulary.as_text(text)), end_token]])
+    def _target(self, text: str) -> list[int]:
+        vocabulary = self.encoder.vocabulary
+        return [*vocabulary.encode(vocabulary.as_text(text)), self.processing_class.tokenizer.eos_token_id]
 
-    def micro_batch_loss(self, batch: list[Segment], denominator: Tensor) -> Tensor:
-        token_ids, mask = (tensor.to(self.args.device) for tensor in completion_tokens(batch))
+    def _loss(self, trees: list[Segment], denominator: Tensor) -> Tensor:
+        token_ids, mask = (tensor.to(self.args.device) for tensor in completion_tokens(trees))
         head = self.model.get_output_embeddings()
         # With an advantage of 1 the policy loss has the cross-entropy's gradient, at three passes for four.
         output = linear_policy_loss(
-            replay(self.model, batch),
+            replay(self.model, trees),
             head.weight,
             token_ids,
             mask,

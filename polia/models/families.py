@@ -39,19 +39,21 @@ class Family:
     grid_positions: bool = False
     # The dimension along which the image tensors of two prompts join.
     image_axis: int = 0
+    # vLLM is the default only where a test shows that it takes the trainer's weights and gives its log-probs.
+    in_vllm: bool = False
 
 
 _QWEN = Family("thousandths", _limit_patches)
 # SmolVLM has no frame of its own; this is the one that a warm start teaches it.
-_SMOLVLM = Family("thousandths", _limit_tiles, packs=True, image_axis=1)
+_SMOLVLM = Family("thousandths", _limit_tiles, packs=True, image_axis=1, in_vllm=True)
 _FAMILIES = {
-    "qwen2_5_vl": Family("resized", _limit_patches, packs=True, grid_positions=True),
-    "qwen3_vl": Family("thousandths", _limit_patches, packs=True, grid_positions=True),
+    "qwen2_5_vl": Family("resized", _limit_patches, packs=True, grid_positions=True, in_vllm=True),
+    "qwen3_vl": Family("thousandths", _limit_patches, packs=True, grid_positions=True, in_vllm=True),
     "idefics3": _SMOLVLM,
     "smolvlm": _SMOLVLM,
     "qwen2_vl": _QWEN,
     "qwen3_vl_moe": _QWEN,
-    "qwen3_5": Family("thousandths", _limit_patches, packs=True, grid_positions=True),
+    "qwen3_5": Family("thousandths", _limit_patches, packs=True, grid_positions=True, in_vllm=True),
     "qwen3_5_moe": _QWEN,
     "internvl": Family("thousandths"),
 }

@@ -1,6 +1,8 @@
 """Loads a model and its processor, and readies the model for training."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,28 +11,64 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedModel
 
 from ..errors import PoliaError
+from . import adapters
+from .sharding import run_gathered
 
 
-def _load(loader: Any, name: str | Path, **options: Any) -> Any:
+@contextmanager
+def _loading(name: str | Path) -> Iterator[str]:
     try:
-        return loader.from_pretrained(str(Path(name).expanduser()), **options)
+        yield str(Path(name).expanduser())
     except (OSError, ValueError) as error:
         raise PoliaError(f"model {name} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
 
 
+def base_model_of(name: str | Path) -> str | None:
+    """For an adapter, the model that it goes on."""
+    with _loading(name) as path:
+        base = adapters.base_of(path)
+    if base == "":
+        raise PoliaError(f"{name} is an adapter that names no base model; set one in its adapter_config.json")
+    return base
+
+
+def _load_config(name: str | Path) -> Any:
+    base = base_model_of(name)
+    with _loading(name) as path:
+        if base is None:
+            return AutoConfig.from_pretrained(path)
+        config = _load_config(base)
+        # An adapter from another tool has neither prompt settings nor a processor, and takes its base's.
+        if (settings := adapters.saved_prompt_settings(path)) is not None:
+            config.polia, config.name_or_path = settings, path
+        return config
+
+
 def config_and_processor(model: str | Path | PreTrainedModel, processor: Any = None) -> tuple[Any, Any]:
     """All that is needed to check data, without loading any weights."""
-    config = _load(AutoConfig, model) if isinstance(model, str | Path) else model.config
-    if processor is None and not config.name_or_path:
+    config = _load_config(model) if isinstance(model, str | Path) else model.config
+    if processor is not None:
+        return config, processor
+    if not config.name_or_path:
         raise PoliaError(f"{type(model).__name__} was not loaded from a folder or the hub, so pass its processor too")
-    return config, processor or _load(AutoProcessor, config.name_or_path)
+    with _loading(config.name_or_path) as path:
+        return config, AutoProcessor.from_pretrained(path)
 
 
 def load_model(name: str | Path, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    return _load(AutoModelForImageTextToText, name, dtype=dtype)
+    """An adapter is merged into its base model."""
+    base = base_model_of(name)
+    with _loading(name) as path:
+        if base is None:
+            return AutoModelForImageTextToText.from_pretrained(path, dtype=dtype)
+        model, config = adapters.merge_into(load_model(base, dtype), path), _load_config(path)
+    model.config.polia, model.config.name_or_path = getattr(config, "polia", {}), config.name_or_path
+    return model
 
 
 def prepare_for_training(model: PreTrainedModel, *, freeze_vision: bool) -> None:
+    if adapters.has_adapters(model):
+        raise PoliaError("the model already has adapters; pass it without them, and set lora_rank")
     # At these learning rates most updates are smaller than a bf16 weight can record.
     model.float()
     # With dropout, the policy that is trained would not be the one that was sampled.
@@ -50,32 +88,37 @@ def prepare_for_training(model: PreTrainedModel, *, freeze_vision: bool) -> None
 
 def check_head(model: PreTrainedModel) -> None:
     """The fused loss stands in for the head, so the head must do no more than a linear map."""
-    head = model.get_output_embeddings()
     if not isinstance(model, PreTrainedModel) or model.config.is_encoder_decoder:
         raise PoliaError(f"{type(model).__name__} is not a decoder-only transformers model")
-    if type(head) is not nn.Linear:
+    if type(head := model.get_output_embeddings()) is not nn.Linear:
         raise PoliaError(
             f"the output head is a {type(head).__name__}, not a plain linear layer; the fused loss would "
             "bypass it, so an adapter on it would never train"
         )
-    token_ids = torch.arange(4, device=model.device)[None]
-    with torch.no_grad():
-        own = model(input_ids=token_ids, use_cache=False).logits
-        linear = head(model.base_model(input_ids=token_ids, use_cache=False).last_hidden_state)
-    if own.shape != linear.shape or not torch.allclose(own.float(), linear.float(), rtol=1e-3, atol=1e-3):
+
+
+@torch.no_grad()
+def check_logits(model: PreTrainedModel) -> None:
+    """Nor may anything follow the head. This runs the model, so it must be on its device."""
+    inputs = {"input_ids": torch.arange(4, device=model.device)[None], "use_cache": False}
+    own = model(**inputs).logits.float()
+    linear = run_gathered(model, lambda: model.get_output_embeddings()(model.base_model(**inputs)[0])).float()
+    if own.shape != linear.shape or not torch.allclose(own, linear, rtol=1e-3, atol=1e-3):
         raise PoliaError(
-            f"{type(model).__name__} scales or caps its logits after the head, which the fused loss does not do"
+            f"{model.config.model_type} scales or caps its logits after the head, which the fused loss does not do"
         )
 
 
 def frozen_copy(model: PreTrainedModel, compute_dtype: torch.dtype) -> PreTrainedModel:
-    """A copy that gives the same log-probs under autocast, in about half the memory.
-
-    Only linear layers are stored in `compute_dtype`: autocast would round those anyway.
-    """
+    """A copy that gives the same log-probs under autocast, in about half the memory."""
     frozen = copy.deepcopy(model).eval().requires_grad_(False)
-    embedding = frozen.get_input_embeddings().weight
-    for module in frozen.modules():
-        if isinstance(module, nn.Linear) and module.weight is not embedding:
-            module.to(compute_dtype)
+    narrow_frozen_layers(frozen, compute_dtype)
     return frozen
+
+
+def narrow_frozen_layers(model: PreTrainedModel, compute_dtype: torch.dtype) -> None:
+    """Stores frozen linear layers in `compute_dtype`, to which autocast would round them anyway."""
+    embedding = model.get_input_embeddings().weight
+    for module in model.modules():
+        if isinstance(module, nn.Linear) and module.weight is not embedding and not module.weight.requires_grad:
+            module.to(compute_dtype)

@@ -109,6 +109,12 @@ class PromptEncoder:
     def encode_all(self, rows: list[Row]) -> list[Prompt]:
         return [self.encode(row) for row in rows]
 
+    def unexpanded(self, row: Row) -> tuple[list[int], list[Image.Image]]:
+        """For an engine that runs the processor itself: the ids, with one placeholder per image, and the images."""
+        text = self._render(row.question, len(row.images))
+        token_ids = self.processor.tokenizer.encode(text, add_special_tokens=not self._has_start_token(text))
+        return token_ids, [_thickened(load_image(source)) for source in row.images]
+
     def length(self, row: Row, sizes: list[Size], branch: tuple[str, Size, str] | None = None) -> int:
         """The prompt's length in tokens, with a `branch` as in `encode_branches`.
 
@@ -119,9 +125,12 @@ class PromptEncoder:
         images = sum(self._tokens_added_by((size,)) - opening for size in [*sizes, *(branch[1:2] if branch else ())])
         return len(self.vocabulary.encode(text)) + opening + images
 
-    def check_length(self, row: Row, sizes: list[Size], limit: int) -> None:
-        if (length := self.length(row, sizes)) > limit:
-            raise PoliaError(f"the prompt has {length} tokens, more than max_prompt_length ({limit})")
+    def check_length(
+        self, row: Row, sizes: list[Size], limit: int, branch: tuple[str, Size, str] | None = None
+    ) -> None:
+        if (length := self.length(row, sizes, branch)) > limit:
+            owner = "the teacher's" if branch else "the"
+            raise PoliaError(f"{owner} prompt has {length} tokens, more than max_prompt_length ({limit})")
 
     def _tokens_added_by(self, sizes: tuple[Size, ...]) -> int:
         if sizes not in self._added_tokens:
@@ -154,17 +163,20 @@ class PromptEncoder:
         return rendered if self.settings.thinking else rendered.removesuffix("<think>\n")
 
     def _process(self, text: str, images: list[Image.Image], *, opens: bool = True) -> Segment:
-        start_token = self.processor.tokenizer.bos_token
         inputs = self.processor(
             text=[text],
             images=[[_thickened(image) for image in images]] if images else None,
-            add_special_tokens=opens and not (start_token and text.startswith(start_token)),
+            add_special_tokens=opens and not self._has_start_token(text),
             return_tensors="pt",
         )
         token_ids = inputs.pop("input_ids")
         inputs.pop("attention_mask", None)
         marks = {name: inputs.pop(name) for name in list(inputs) if name.endswith(("type_ids", "cross_attention_mask"))}
         return Segment(token_ids[0], dict(inputs), marks)
+
+    def _has_start_token(self, text: str) -> bool:
+        start_token = self.processor.tokenizer.bos_token
+        return bool(start_token) and text.startswith(start_token)
 
     def _frame_size(self, segment: Segment, image_size: Size) -> Size:
         if self.settings.box_frame != "resized":

@@ -1,6 +1,7 @@
 """What a trainer asks of a rollout back end. Tokens go in and out as ids; text is never encoded again."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -29,4 +30,12 @@ class Completion:
 class RolloutBackend(Protocol):
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
         """One group of completions for each prompt, from the policy's current weights."""
+        ...
+
+
+class Sampler(Protocol):
+    batch_size: int  # how many prompts to decode greedily at once, by default
+
+    def awake(self) -> AbstractContextManager[RolloutBackend]:
+        """A back end with the policy's weights as they are now. Every rank must enter, even with no prompts."""
         ...

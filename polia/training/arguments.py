@@ -18,7 +18,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from ..data.sources import Rows, load_rows, read_text
 from ..errors import PoliaError
 from .config import option
-from .trainer import refuse_used_folder
+from .run_folder import refuse_used_folder
 
 
 @dataclass

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from transformers import ProgressCallback, TrainerCallback
 
 METRICS_FILE = "metrics.jsonl"
@@ -44,13 +45,25 @@ class Meter:
         yield
         self.stop(phase)
 
+    @property
+    def phase(self) -> str | None:
+        """The innermost that has not ended: after an error, the one that it came from."""
+        return next(reversed(self._started), None)
+
     def take(self, steps: int = 1) -> dict[str, float]:
-        """The means, and each phase's seconds per step."""
+        """The means over all ranks, and each phase's seconds per step on its slowest. Every rank must call this."""
+        own = {
+            name: (float(sum(value * weight for value, weight in entries)), float(sum(weight for _, weight in entries)))
+            for name, entries in self._entries.items()
+        }
+        sums, times = zip(*gather_object([(own, dict(self._seconds))]), strict=True)
         means = {}
-        for name, entries in self._entries.items():
-            if total := float(sum(weight for _, weight in entries)):
-                means[name] = float(sum(value * weight for value, weight in entries)) / total
-        means |= {f"seconds/{phase}": seconds / steps for phase, seconds in self._seconds.items()}
+        for name in (name for rank in sums for name in rank):
+            totals, weights = zip(*(rank[name] for rank in sums if name in rank), strict=True)
+            if sum(weights):
+                means[name] = sum(totals) / sum(weights)
+        for phase in (phase for rank in times for phase in rank):
+            means[f"seconds/{phase}"] = max(rank.get(phase, 0.0) for rank in times) / steps
         self._entries.clear()
         self._seconds.clear()
         return means
@@ -75,6 +88,8 @@ class MetricsFile(TrainerCallback):
 
     @staticmethod
     def _write(args: Any, entries: list[dict[str, float]], mode: str) -> None:
+        if not args.should_save:
+            return
         with (Path(args.output_dir) / METRICS_FILE).open(mode, encoding="utf-8") as file:
             for entry in entries:
                 # JSON has no NaN or infinity.

@@ -1,8 +1,11 @@
 """The step of an on-policy method: prompts -> rollouts -> scores -> replay -> loss."""
 
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count as count_up
 from itertools import islice
 from typing import Any
 
@@ -15,23 +18,29 @@ from transformers import PreTrainedModel, TrainerCallback
 from polia_kernels import LossOutput, count_denominator, linear_logprobs
 
 from ..models.prompts import Prompt
+from ..models.sharding import lockstep
 from ..replay import replay
-from ..replay.tree import Segment, completion_tokens
 from ..scoring.reading import Rollout
+from .mismatch import SyncGuard
+from .parallel import MicroBatchLoss
+from .pieces import Completions, Piece, filler
 from .trainer import BaseTrainer
 
 
 @dataclass
-class MicroBatch:
+class Batch:
+    """Whole groups. It is cut into pieces only to go through a model."""
+
     groups: list[list[Rollout]]
-    trees: list[Segment]
+    completions: Completions  # those of masked rollouts are empty
     token_ids: Tensor  # [B, T]
     mask: Tensor  # [B, T]
     sampler_logprobs: Tensor  # [B, T]
     sampled_at: int  # the optimiser step
-    # [B, T], of the weights that sampled; None while those are still the current weights
-    old_logprobs: Tensor | None = None
-    scores: Any = None  # whatever the method's loss needs
+    # Keyword arguments of the method's loss that go by rollout: tensors [B] or [B, T, ...], or spans.
+    scores: dict[str, Any] = field(default_factory=dict)
+    # [B]: false for a rollout that is known to give no gradient, which then skips the network.
+    moving: list[bool] | None = None
 
 
 class RolloutTrainer(BaseTrainer):
@@ -39,96 +48,137 @@ class RolloutTrainer(BaseTrainer):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._waiting: deque[list[MicroBatch]] = deque()  # steps whose rollouts are already sampled
+        self._waiting: deque[list[Batch]] = deque()  # steps whose rollouts are already sampled
         self.add_callback(_SaveBetweenBatches(self._waiting))
+        self._guard = SyncGuard(self.args.max_sampler_gap) if self.uses_vllm else None
+        if self._guard:
+            self.add_callback(self._guard)
 
-    def score(self, batches: list[MicroBatch]) -> None:
-        """Sets `scores` on each micro-batch of one sampling."""
+    def score(self, batches: list[Batch]) -> None:
+        """Fills in `scores` for this rank's batches of one sampling, of which there may be none."""
         raise NotImplementedError
 
-    def fused_loss(self, hidden: Tensor, batch: MicroBatch, denominator: Tensor) -> LossOutput:
+    def fused_loss(self, hidden: Tensor, arguments: dict[str, Any]) -> LossOutput:
         raise NotImplementedError
 
     @property
-    def uses_old_logprobs(self) -> bool:
+    def has_ratio(self) -> bool:
+        """Whether the loss takes the log-probs of the old policy and of the sampler."""
         return True
 
-    def head_arguments(self, model: PreTrainedModel, batch: MicroBatch) -> dict[str, Any]:
+    @contextmanager
+    def without_gradients(self, model: PreTrainedModel, views: int = 1) -> Iterator[Callable[..., Any]]:
+        """Yields a function that runs one piece's work on `model`. Every rank must enter."""
+        with self.accelerator.autocast(), lockstep(model, lambda: replay(model, filler(views))) as run:
+            yield run
+
+    def add_logprobs(self, name: str, model: PreTrainedModel, batches: list[Batch]) -> None:
+        def logprobs(batch: Batch, piece: Piece) -> Tensor:
+            return linear_logprobs(replay(model, piece.trees), **self._head_arguments(model, batch, piece))
+
+        with self.without_gradients(model) as run:
+            for batch in batches:
+                batch.scores[name] = torch.zeros_like(batch.sampler_logprobs)
+                for piece in self._pieces(batch):
+                    piece.store(run(partial(logprobs, batch, piece)), batch.scores[name])
+
+    def _head_arguments(self, model: PreTrainedModel, batch: Batch, piece: Piece) -> dict[str, Any]:
         """What every fused function needs in order to score the distribution that was sampled."""
         head = model.get_output_embeddings()
         return {
             "weight": head.weight,
             "bias": head.bias,
-            "token_ids": batch.token_ids,
-            "mask": batch.mask,
+            "token_ids": piece.select(batch.token_ids),
+            "mask": piece.select(batch.mask),
             "temperature": self.args.temperature,
             "excluded_ids": self.excluded_ids,
         }
 
-    @torch.no_grad()
-    def logprobs(self, model: PreTrainedModel, batch: MicroBatch) -> Tensor:
-        with self.accelerator.autocast():
-            return linear_logprobs(replay(model, batch.trees), **self.head_arguments(model, batch))
+    def _pieces(self, batch: Batch) -> list[Piece]:
+        moving, rows = batch.moving, count_up()
+        live = [[ids if moving is None or moving[next(rows)] else () for ids in group] for group in batch.completions]
+        return self.cut(self.model, [group[0].prompt.segment for group in batch.groups], live)
 
-    def next_step(self, prompt_batches: Iterator[list[Prompt]], count: int) -> tuple[list[MicroBatch], Tensor]:
+    def next_step(self, prompt_batches: Iterator[list[Prompt]], count: int) -> tuple[list[MicroBatchLoss], int]:
         if not self._waiting:
-            with self.meter.timing("data"):
-                prompts = list(islice(prompt_batches, count * self.args.updates_per_batch))
-            batches = self._sample_and_score(prompts)
-            if batches[count:] and self.uses_old_logprobs:
-                with self.meter.timing("old_policy"):
-                    for batch in batches[count:]:
-                        batch.old_logprobs = self.logprobs(self.model, batch)
-            self._waiting.extend(batches[start : start + count] for start in range(0, len(batches), count))
-        step = self._waiting.popleft()
-        if self.args.aggregation == "constant":
-            return step, torch.tensor(sum(len(batch.mask) for batch in step) * self.args.max_completion_length)
-        return step, torch.stack([count_denominator(batch.mask, self.args.aggregation) for batch in step]).sum()
+            self._waiting.extend(self._sample_and_score(prompt_batches, count))
+        step, args = self._waiting.popleft(), self.args
+        losses: list[MicroBatchLoss] = [
+            partial(self._loss, batch, piece) for batch in step for piece in self._pieces(batch)
+        ]
+        if args.aggregation == "constant":
+            return losses, sum(len(batch.mask) for batch in step) * args.max_completion_length
+        return losses, int(sum(count_denominator(batch.mask, args.aggregation) for batch in step))
 
-    def _sample_and_score(self, prompt_batches: list[list[Prompt]]) -> list[MicroBatch]:
+    def _sample_and_score(self, source: Iterator[list[Prompt]], count: int) -> list[list[Batch]]:
+        """The batches of the next `updates_per_batch` steps."""
         args = self.args
+        prompt_batches = self.take_prompts(source, count * args.updates_per_batch)
         # From the step's number, so that a resumed run draws what an unbroken one would have.
-        seed = int(np.random.SeedSequence([args.seed, self.state.global_step]).generate_state(1)[0])
-        with self.meter.timing("rollout"):
+        seed = int(np.random.SeedSequence([args.seed, self.state.global_step, args.process_index]).generate_state(1)[0])
+        with self.meter.timing("rollout"), self.sampler.awake() as backend:
             prompts = [prompt for batch in prompt_batches for prompt in batch]
-            groups = iter(self.sample(prompts, group_size=args.group_size, temperature=args.temperature, seed=seed))
-            batches = [self._micro_batch(list(islice(groups, len(batch)))) for batch in prompt_batches]
+            drawn = self.sample(backend, prompts, group_size=args.group_size, temperature=args.temperature, seed=seed)
         with self.meter.timing("score"):
-            self.meter.add_all(self.describe([one for batch in batches for group in batch.groups for one in group]))
-        self.score(batches)
-        return batches
+            self.meter.add_all(self.describe([one for group in drawn for one in group]))
+            groups = iter(drawn)
+            steps = [
+                [self._batch(list(islice(groups, len(own)))) for own in prompt_batches[start : start + count] if own]
+                for start in range(0, len(prompt_batches), count)
+            ]
+        self.score([batch for step in steps for batch in step])
+        _keep_one_moving(steps[0])
+        if steps[1:] and self.has_ratio:
+            with self.meter.timing("old_policy"):
+                self.add_logprobs("old_logprobs", self.model, [batch for step in steps[1:] for batch in step])
+        return steps
 
     def is_masked(self, rollout: Rollout) -> bool:
         return self.args.mask_truncated and rollout.completion.truncated
 
-    def _micro_batch(self, groups: list[list[Rollout]]) -> MicroBatch:
+    def _batch(self, groups: list[list[Rollout]]) -> Batch:
         def kept(rollout: Rollout, per_token: list[Any]) -> list[Any]:
             return [] if self.is_masked(rollout) else per_token
 
-        trees = [
-            group[0].prompt.segment.followed_by(kept(one, one.completion.token_ids) for one in group)
-            for group in groups
-        ]
-        logprobs = [torch.tensor(kept(one, one.completion.logprobs)) for group in groups for one in group]
-        tensors = (*completion_tokens(trees), pad_sequence(logprobs, batch_first=True))
-        token_ids, mask, sampler_logprobs = (tensor.to(self.args.device) for tensor in tensors)
-        return MicroBatch(groups, trees, token_ids, mask, sampler_logprobs, self.state.global_step)
+        def padded(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
+            return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True).to(self.args.device)
 
-    def micro_batch_loss(self, batch: MicroBatch, denominator: Tensor) -> Tensor:
-        output = self.fused_loss(replay(self.model, batch.trees), batch, denominator)
-        tokens = batch.mask.sum()
+        completions = [[kept(one, one.completion.token_ids) for one in group] for group in groups]
+        rows = [token_ids for group in completions for token_ids in group]
+        logprobs = padded([kept(one, one.completion.logprobs) for group in groups for one in group], torch.float32)
+        token_ids, mask = padded(rows, torch.int64), padded([[True] * len(row) for row in rows], torch.bool)
+        return Batch(groups, completions, token_ids, mask, logprobs, self.state.global_step)
+
+    def _loss(self, batch: Batch, piece: Piece, denominator: Tensor) -> Tensor:
+        arguments = self._head_arguments(self.model, batch, piece)
+        arguments |= {name: piece.select(values) for name, values in batch.scores.items()}
+        sampler_logprobs = piece.select(batch.sampler_logprobs)
+        if self.uses_vllm and self.args.correct_mismatch and self.has_ratio:
+            arguments["sampler_logprobs"] = sampler_logprobs
+        output = self.fused_loss(replay(self.model, piece.trees), arguments | {"denominator": denominator})
+        tokens = arguments["mask"].sum()
         if batch.sampled_at == self.state.global_step:
-            gap = (output.logprobs - batch.sampler_logprobs).abs().sum() / tokens.clamp_min(1)
-            self.meter.add("sampler_gap", gap, tokens)
+            gap = (output.logprobs - sampler_logprobs).abs().sum()
+            self.meter.add("sampler_gap", gap / tokens, tokens)
+            if self._guard:
+                self._guard.add(gap, tokens)
         for name, value in output.metrics.items():
             self.meter.add(name, value, tokens)
         return output.loss
 
 
+def _keep_one_moving(batches: list[Batch]) -> None:
+    """A broken sampler earns equal rewards. If all its rollouts were skipped, its log-probs would go unchecked."""
+    if all(batch.moving is not None and not any(batch.moving) for batch in batches):
+        for batch in batches[:1]:
+            lengths = batch.mask.sum(dim=1)
+            batch.moving = (torch.arange(len(lengths)) == int(lengths.argmax())).tolist()
+
+
 class _SaveBetweenBatches(TrainerCallback):
     """Puts a checkpoint off until no sampled rollouts are waiting, since a resume could not draw them again."""
 
-    def __init__(self, waiting: deque[list[MicroBatch]]) -> None:
+    def __init__(self, waiting: deque[list[Batch]]) -> None:
         self._waiting = waiting
         self._due = False
 

@@ -1,36 +1,45 @@
 """The base of every trainer: it checks the data, readies the model, evaluates and keeps the log."""
 
+import hashlib
+import json
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-from transformers import PreTrainedModel, ProgressCallback, TrainerCallback
-from transformers.trainer_utils import IntervalStrategy, get_last_checkpoint
+from transformers import PreTrainedModel, ProgressCallback, TrainerCallback, set_seed
+from transformers.trainer_utils import IntervalStrategy
 
 from ..data.images import Size
 from ..data.rows import Row
 from ..data.screening import hold_out, screen
 from ..data.sources import Rows, RowSource, load_rows
 from ..errors import PoliaError
-from ..models import loading, vocabulary
+from ..models import adapters, loading, sharding, vocabulary
 from ..models.families import can_pack
 from ..models.prompts import Prompt, PromptEncoder
-from ..rollout.interface import RolloutBackend, Sampling
-from ..rollout.transformers_backend import TransformersRollout
+from ..models.storage import fingerprint
+from ..replay.tree import Segment
+from ..rollout.choice import TransformersSampler, choose_backend
+from ..rollout.interface import RolloutBackend, Sampler, Sampling
+from ..rollout.vllm_backend import EngineSettings, VllmRollout
 from ..scoring.reading import Rollout, describe, read_rollout
-from .checkpoints import ResumableTrainer
 from .config import TrainingConfig
-from .metrics import METRICS_FILE, Meter, MetricsFile, Progress
+from .memory import explain_out_of_memory
+from .metrics import Meter, MetricsFile, Progress
+from .parallel import ParallelTrainer, own_prompts
+from .pieces import Completions, Piece, cut
 
 logger = logging.getLogger(__name__)
 
+_ROWS_IN_IDENTITY = 256
 
-class BaseTrainer(ResumableTrainer):
-    """A subclass turns an optimiser step's prompts into micro-batches, and a micro-batch into a loss."""
+
+class BaseTrainer(ParallelTrainer):
+    """A subclass supplies `next_step`, which turns an optimiser step's prompts into micro-batches."""
 
     def __init__(
         self,
@@ -43,25 +52,40 @@ class BaseTrainer(ResumableTrainer):
         optimizers: tuple[Any, Any] = (None, None),
     ) -> None:
         self.args = args
+        if optimizers[0] is not None and (args.shard or args.lora_rank):
+            raise PoliaError("shard and lora_rank replace the trained weights, so choose the optimiser with `optim`")
+        if args.lora_rank and isinstance(model, str | Path) and loading.base_model_of(model):
+            raise PoliaError(f"{model} is an adapter; to train a new one on top of it, run `polia merge` first")
         train_rows = load_rows(train_dataset)
         eval_rows = None if eval_dataset is None else load_rows(eval_dataset)
         config, processor = loading.config_and_processor(model, processing_class)
         self.encoder = PromptEncoder(processor, config, args.prompt_settings, args.method_prompt)
+        self.uses_vllm = choose_backend(args.rollout, config, args.device) == "vllm"
+        if not self.uses_vllm:
+            args.refuse_changed("without vLLM", *args.vllm_options)
         # Before the weights are loaded, so that a bad row is reported at once.
         train_rows, eval_rows = self._split(train_rows, eval_rows)
         self._check_schedule(train_rows, eval_rows)
-
-        policy = loading.load_model(model) if isinstance(model, str | Path) else model
-        loading.prepare_for_training(policy, freeze_vision=args.freeze_vision)
-        policy.config.polia = self.encoder.settings.apart_from(args.method_prompt)
         if not can_pack(config):
             logger.warning("%s gets plain replay: its image and prompt run once per rollout.", config.model_type)
-        use_cache = getattr(policy.config, "use_cache", True)
+
         self.meter = Meter()
+        self.companions = {}
+        with explain_out_of_memory(self.meter, args):
+            policy = self._make_policy(model)
+            self.stop_ids = vocabulary.stop_ids(policy, processor.tokenizer)
+            self.excluded_ids = vocabulary.excluded_ids(policy, processor)
+            self.sampler = self._make_sampler(policy)
+            models = [policy, *self.make_companions(policy)]
+            for one in models:
+                if args.shard:
+                    sharding.shard(one, args.device, args.compute_dtype)
+                one.to(args.device)
+        use_cache = getattr(policy.config, "use_cache", True)
         super().__init__(
             policy,
             args,
-            data_collator=self.encoder.encode_all,
+            data_collator=partial(own_prompts, self.encoder, args.process_index, args.world_size),
             train_dataset=train_rows,
             eval_dataset=eval_rows,
             processing_class=processor,
@@ -74,18 +98,49 @@ class BaseTrainer(ResumableTrainer):
         self.model_accepts_loss_kwargs = True
         if self.pop_callback(ProgressCallback):
             self.add_callback(Progress())
-
-        self.stop_ids = vocabulary.stop_ids(policy, processor.tokenizer)
-        self.excluded_ids = vocabulary.excluded_ids(policy, processor)
-        self.backend: RolloutBackend = TransformersRollout(policy)
+        with self.accelerator.autocast():
+            for one in models:
+                loading.check_logits(one)
         self._steps_unlogged = 0
 
-    def next_step(self, prompt_batches: Iterator[list[Prompt]], count: int) -> tuple[list[Any], Tensor]:
-        """Takes `count` batches of prompts. Returns the step's micro-batches and its loss's denominator."""
-        raise NotImplementedError
+    def _make_policy(self, model: str | Path | PreTrainedModel) -> PreTrainedModel:
+        args = self.args
+        policy = loading.load_model(model) if isinstance(model, str | Path) else model
+        loading.prepare_for_training(policy, freeze_vision=args.freeze_vision)
+        policy.config.polia = self.encoder.settings.apart_from(args.method_prompt)
+        if args.lora_rank:
+            self.companions["base model"] = fingerprint(policy)
+            set_seed(args.seed)  # every rank must draw the same adapters
+            adapters.add_adapters(policy, args.lora_rank, args.lora_alpha or 2 * args.lora_rank, args.lora_targets)
+            loading.narrow_frozen_layers(policy, args.compute_dtype)
+        return policy
 
-    def micro_batch_loss(self, batch: Any, denominator: Tensor) -> Tensor:
-        raise NotImplementedError
+    def _make_sampler(self, policy: PreTrainedModel) -> Sampler:
+        args = self.args
+        if not self.uses_vllm:
+            return TransformersSampler(
+                sharding.WholeCopy(policy, args.device, args.compute_dtype) if args.shard else policy
+            )
+        length = args.max_prompt_length + args.max_completion_length
+        settings = EngineSettings(args.device, args.compute_dtype, length, args.vllm_memory, args.seed, args.world_size)
+        return VllmRollout(policy, self.encoder, settings)
+
+    def make_companions(self, policy: PreTrainedModel) -> list[PreTrainedModel]:
+        """The other models that the loss needs. They and the policy are then placed, or sharded."""
+        return []
+
+    def take_prompts(self, prompt_batches: Iterator[list[Prompt]], count: int) -> list[list[Prompt]]:
+        with self.meter.timing("data"):
+            batches = list(islice(prompt_batches, count))
+        self.restore_random_state()
+        return batches
+
+    def cut(
+        self, model: PreTrainedModel, prompts: Sequence[Segment], completions: Completions, views: int = 1
+    ) -> list[Piece]:
+        # Plain replay runs the layers once per prompt, and sharded ranks must run them equally often.
+        one_prompt = self.args.shard and not can_pack(model.config)
+        return cut(prompts, completions, views * self.args.token_budget, one_prompt=one_prompt)
 
     def check_training_row(self, row: Row, sizes: list[Size]) -> None:
         """Raises PoliaError for a row that this trainer cannot learn from."""
@@ -99,7 +154,8 @@ class BaseTrainer(ResumableTrainer):
 
     def _screen(self, rows: Rows, *, training: bool) -> Rows:
         check = self.check_training_row if training else self._check_length
-        return screen(rows, check, skip_bad=self.args.skip_bad_rows, progress=not self.args.disable_tqdm)[0]
+        progress = not self.args.disable_tqdm and self.args.process_index == 0
+        return screen(rows, check, skip_bad=self.args.skip_bad_rows, progress=progress)[0]
 
     def _split(self, train_rows: Rows, eval_rows: Rows | None) -> tuple[Rows, Rows | None]:
         args = self.args
@@ -120,7 +176,7 @@ class BaseTrainer(ResumableTrainer):
 
     def _check_schedule(self, train_rows: Rows, eval_rows: Rows | None) -> None:
         args = self.args
-        if args.steps_per_epoch(len(train_rows)) < getattr(args, "updates_per_batch", 1):
+        if args.steps_per_epoch(len(train_rows)) < args.steps_per_batch:
             raise PoliaError(
                 f"{len(train_rows)} training rows do not fill one batch; lower per_device_train_batch_size, "
                 "gradient_accumulation_steps or updates_per_batch"
@@ -130,58 +186,51 @@ class BaseTrainer(ResumableTrainer):
             if eval_rows is None or not any(getattr(row, column) for row in eval_rows):
                 raise PoliaError(f"metric_for_best_model is {metric}, but no held-out row has '{column}'")
 
+    def identity(self) -> dict[str, Any]:
+        args, rows = self.args, self.train_dataset
+        questions = [rows[index].question for index in range(0, len(rows), -(-len(rows) // _ROWS_IN_IDENTITY))]
+        return {
+            "method": args.method,
+            "rows": len(rows),
+            "questions": hashlib.sha256(json.dumps(questions).encode()).hexdigest()[:16],
+            "prompts per step": args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
+            **{name: getattr(args, name) for name in ("seed", "data_seed", "train_sampling_strategy")},
+        }
+
     def sample(
-        self, prompts: list[Prompt], *, group_size: int, temperature: float, seed: int = 0
+        self, backend: RolloutBackend, prompts: list[Prompt], *, group_size: int, temperature: float, seed: int = 0
     ) -> list[list[Rollout]]:
         limit = self.args.max_completion_length
         sampling = Sampling(group_size, limit, temperature, self.stop_ids, self.excluded_ids, seed)
         with self.accelerator.autocast():
-            groups = self.backend.generate(prompts, sampling)
+            groups = backend.generate(prompts, sampling) if prompts else []
         return [
             [read_rollout(prompt, completion, self.encoder.vocabulary) for completion in group]
             for prompt, group in zip(prompts, groups, strict=True)
         ]
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
-        """Trains, and then saves the model and its processor into the output folder."""
-        resume = resume_from_checkpoint or self.args.resume_from_checkpoint
-        folder = Path(self.args.output_dir)
-        if not resume:
-            refuse_used_folder(folder)
-        elif resume is True and get_last_checkpoint(str(folder)) is None:
-            raise PoliaError(f"{folder} holds no checkpoint to resume from")
-        elif resume is not True:
-            if not (Path(resume) / "trainer_state.json").is_file():
-                raise PoliaError(f"{resume} is not a checkpoint: it has no trainer_state.json")
-            if Path(resume).resolve().parent != folder.resolve():
-                refuse_used_folder(folder)
-        result = super().train(resume or None, **options)
-        self.save_model()
-        return result
+        with explain_out_of_memory(self.meter, self.args):
+            return super().train(resume_from_checkpoint, **options)
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        batches, denominator = self.next_step(epoch_iterator, num_batches)
+    def get_batch_samples(self, *arguments: Any) -> Any:
         self._steps_unlogged += 1
-        return [{"batch": batch} for batch in batches], denominator
-
-    def compute_loss(
-        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Tensor:
-        with self.accelerator.autocast():
-            return self.micro_batch_loss(inputs["batch"], num_items_in_batch)
+        return super().get_batch_samples(*arguments)
 
     def evaluate(
         self, eval_dataset: RowSource | None = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """Answers each row once, greedily, and scores the answers and the boxes."""
+        """Answers each row once, greedily, and scores the answers and the boxes. Every rank must call this."""
         rows = self.eval_dataset if eval_dataset is None else self._screen(load_rows(eval_dataset), training=False)
         if rows is None:
             raise PoliaError("there are no rows to evaluate on")
-        meter, size = Meter(), self.args.per_device_eval_batch_size
-        with meter.timing("total"):
-            for start in range(0, len(rows), size):
-                prompts = self.encoder.encode_all([rows[i] for i in range(start, min(start + size, len(rows)))])
-                meter.add_all(self.describe([one for (one,) in self.sample(prompts, group_size=1, temperature=0)]))
+        meter, size = Meter(), self.args.per_device_eval_batch_size or self.sampler.batch_size
+        own = range(self.args.process_index, len(rows), self.args.world_size)
+        with explain_out_of_memory(meter, self.args), meter.timing("total"), self.sampler.awake() as backend:
+            for start in range(0, len(own), size):
+                prompts = self.encoder.encode_all([rows[index] for index in own[start : start + size]])
+                groups = self.sample(backend, prompts, group_size=1, temperature=0)
+                meter.add_all(self.describe([one for (one,) in groups]))
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in meter.take().items()}
         self.log(dict(metrics))
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -197,14 +246,6 @@ class BaseTrainer(ResumableTrainer):
         super().log(logs, start_time)
 
 
-def refuse_used_folder(folder: Path) -> None:
-    if folder.is_file():
-        raise PoliaError(f"output_dir {folder} is a file")
-    log = folder / METRICS_FILE
-    if (log.is_file() and log.stat().st_size) or (folder / "config.json").exists() or any(folder.glob("checkpoint-*")):
-        raise PoliaError(f"{folder} already holds a run or a model; choose another output_dir, or resume that run")
-
-
 class _UpdateTimer(TrainerCallback):
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
@@ -212,5 +253,9 @@ class _UpdateTimer(TrainerCallback):
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._meter.start("update")
 
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._meter.start("optimizer")
+
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._meter.stop("optimizer")
         self._meter.stop("update")

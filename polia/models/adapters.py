@@ -1,0 +1,119 @@
+"""LoRA through peft. The adapters sit inside the model, which stays a plain transformers model."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model_state_dict, inject_adapter_in_model
+from peft.helpers import rescale_adapter_scale
+from peft.tuners.lora import LoraLayer
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import cached_file, find_adapter_config_file
+
+from ..errors import PoliaError
+from .sharding import whole
+
+_NAME = "default"
+_PREFIX = "base_model.model."  # of every key in peft's files
+# An adapter folder cannot have a config.json, or transformers would look for whole weights in it.
+_PROMPT_FILE = "prompt_settings.json"
+
+
+def add_adapters(model: PreTrainedModel, rank: int, alpha: float, targets: Sequence[str] | None) -> None:
+    """On each trained linear layer but the head, or on those whose names end in one of `targets`."""
+    head = model.get_output_embeddings()
+    names = [
+        name
+        for name, module in model.named_modules()
+        if type(module) is nn.Linear and module is not head and module.weight.requires_grad
+    ]
+    if targets:
+        chosen = {target: [name for name in names if f".{name}".endswith(f".{target}")] for target in targets}
+        if unknown := [target for target, found in chosen.items() if not found]:
+            choices = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
+            raise PoliaError(f"lora_targets: {unknown[0]} is not a layer that can take an adapter; there are {choices}")
+        names = [name for found in chosen.values() for name in found]
+    source = Path(model.config.name_or_path)
+    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=names)
+    inject_adapter_in_model(config, model, _NAME)
+    config.base_model_name_or_path = str(source.resolve()) if source.name and source.is_dir() else model.name_or_path
+    for module in model.modules():
+        if isinstance(module, LoraLayer):
+            module.cast_input_dtype_enabled = False  # autocast would only undo that copy
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return hasattr(model, "peft_config")
+
+
+def adapters_off(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """peft's own switch also changes which weights need gradients, which FSDP and DDP must not see."""
+    return rescale_adapter_scale(model, 0.0)
+
+
+def merged_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
+    """Every weight and stored buffer of the model with no adapters that equals this one, whole and one at a time.
+
+    The model is left as it is: merging in place and back would wear its weights.
+    """
+    for name, tensor in distinct_state(model).items():
+        owner, found, rest = name.partition(".base_layer.")
+        if found and rest == "weight":
+            layer = model.get_submodule(owner)
+            down, up = whole(layer.lora_A[_NAME].weight), whole(layer.lora_B[_NAME].weight)
+            with torch.autocast(down.device.type, enabled=False):
+                merged = torch.addmm(whole(tensor).float(), up, down, alpha=layer.scaling[_NAME])
+            yield f"{owner}.{rest}", merged
+        elif ".lora_" not in name:
+            yield name.replace(".base_layer.", "."), whole(tensor)
+
+
+def distinct_state(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with tied weights under their first name only."""
+    first_names: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first_names.setdefault(id(tensor), (name, tensor))
+    return dict(first_names.values())
+
+
+def save_adapters(model: PreTrainedModel, state: Mapping[str, Tensor], folder: Path) -> None:
+    model.peft_config[_NAME].save_pretrained(folder)
+    weights = get_peft_model_state_dict(model, state, _NAME, save_embedding_layers=False)
+    save_file({_PREFIX + name: value for name, value in weights.items()}, folder / SAFETENSORS_WEIGHTS_NAME)
+    (folder / _PROMPT_FILE).write_text(json.dumps(getattr(model.config, "polia", {})), encoding="utf-8")
+
+
+def read_adapters(model: PreTrainedModel, folder: Path) -> dict[str, Tensor]:
+    """What `save_adapters` wrote, under the model's own names."""
+    if base_of(folder) is None:
+        raise PoliaError(f"{folder} holds no adapter; it was trained without lora_rank")
+    saved, own = PeftConfig.from_pretrained(str(folder)), model.peft_config[_NAME]
+    if (saved.r, saved.lora_alpha) != (own.r, own.lora_alpha):
+        raise PoliaError(f"{folder} was trained with lora_rank {saved.r} and lora_alpha {saved.lora_alpha}")
+    weights = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+    return {
+        name.removeprefix(_PREFIX).removesuffix("weight") + f"{_NAME}.weight": value for name, value in weights.items()
+    }
+
+
+def base_of(name: str | Path) -> str | None:
+    """The model that an adapter was trained on; None for anything but an adapter."""
+    path = find_adapter_config_file(str(name))
+    return None if path is None else PeftConfig.from_json_file(path).get("base_model_name_or_path") or ""
+
+
+def saved_prompt_settings(name: str | Path) -> dict[str, Any] | None:
+    path = cached_file(str(name), _PROMPT_FILE, _raise_exceptions_for_missing_entries=False)
+    return None if path is None else json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def merge_into(base: PreTrainedModel, name: str | Path) -> PreTrainedModel:
+    merged = PeftModel.from_pretrained(base, str(name), torch_device="cpu").merge_and_unload()
+    vars(merged).pop("peft_config", None)
+    return merged.requires_grad_()

@@ -1,0 +1,33 @@
+"""`polia merge`: writes a whole model from a LoRA adapter and its base."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..errors import PoliaError
+from ..training.run_folder import refuse_used_folder
+from .loading import base_model_of, config_and_processor, load_model
+
+logger = logging.getLogger(__name__)
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="polia merge", description="Merges a LoRA adapter into its base model.")
+    parser.add_argument("--model", required=True, help="the adapter: a run's folder, a checkpoint or a hub id")
+    parser.add_argument("--output_dir", required=True, type=Path)
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="by default float32, since half precision rounds a small update away",
+    )
+    options = parser.parse_args(arguments)
+    if base_model_of(options.model) is None:
+        raise PoliaError(f"{options.model} is not an adapter: it has no adapter_config.json")
+    refuse_used_folder(options.output_dir)
+    for part in (config_and_processor(options.model)[1], load_model(options.model).to(getattr(torch, options.dtype))):
+        part.save_pretrained(options.output_dir)
+    logger.info("The merged model is in %s.", options.output_dir)

@@ -1,0 +1,53 @@
+"""Saves and restores the weights of a model in training: whole or sharded, with adapters or without."""
+
+import hashlib
+from pathlib import Path
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..errors import PoliaError
+from . import adapters
+from .loading import load_model
+from .sharding import placed_like, whole
+
+_SAMPLED_PER_WEIGHT = 1024
+
+
+def fingerprint(model: PreTrainedModel) -> str:
+    """Of a model that is not sharded."""
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        digest.update(weight.detach().flatten()[:_SAMPLED_PER_WEIGHT].float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _stored_state(model: PreTrainedModel) -> dict[str, Tensor]:
+    state = adapters.distinct_state(model)
+    return {name: state[name] for name in state if ".lora_" in name} if adapters.has_adapters(model) else state
+
+
+def save_weights(model: PreTrainedModel, folder: Path, *, write: bool) -> None:
+    """Every rank calls this, and one writes."""
+    gathered = ((name, whole(tensor)) for name, tensor in _stored_state(model).items())
+    state = {name: tensor.cpu() for name, tensor in gathered if write}
+    if write and adapters.has_adapters(model):
+        adapters.save_adapters(model, state, folder)
+    elif write:
+        model.save_pretrained(folder, state_dict=state)
+
+
+def restore_weights(model: PreTrainedModel, folder: str | Path) -> None:
+    """Trainer's own loader skips weights that were saved under other names: for Qwen2.5-VL, nearly all."""
+    own = _stored_state(model)
+    if adapters.has_adapters(model):
+        saved = adapters.read_adapters(model, Path(folder))
+    elif adapters.base_of(folder) is not None:
+        raise PoliaError(f"{folder} holds an adapter; resume it with the lora_rank that it was trained with")
+    else:
+        saved = adapters.distinct_state(load_model(folder))
+    shapes = [{name: tensor.shape for name, tensor in state.items()} for state in (own, saved)]
+    if differing := sorted(name for name in own | saved if shapes[0].get(name) != shapes[1].get(name)):
+        raise PoliaError(f"{folder} is a checkpoint of another model or other lora_targets: {differing[0]} differs")
+    for name, tensor in own.items():
+        tensor.detach().copy_(placed_like(tensor, saved[name]))

@@ -1,0 +1,162 @@
+"""Samples with a vLLM engine that lives in the trainer's process and shares its device."""
+
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from ..errors import PoliaError
+from ..models.adapters import merged_weights
+from ..models.prompts import Prompt, PromptEncoder
+from .interface import Completion, Sampling
+
+logger = logging.getLogger(__name__)
+
+_MAX_EXCLUDED_IDS = 1024  # vLLM's limit on a logit bias
+_CPU_CACHE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    device: torch.device
+    dtype: torch.dtype
+    max_length: int  # of a prompt and its completion
+    memory_share: float  # of the GPU, while the engine is awake
+    seed: int = 0
+    world_size: int = 1
+
+
+class VllmRollout:
+    """The engine starts at first use, with no weights of its own: it gets the policy's each time it wakes."""
+
+    batch_size = 256
+    # vLLM can put only one engine per process to sleep, so a new one replaces the last.
+    _running: ClassVar["VllmRollout | None"] = None
+
+    def __init__(self, model: PreTrainedModel, encoder: PromptEncoder, settings: EngineSettings) -> None:
+        self._model, self._encoder, self._settings = model, encoder, settings
+        self._sleeps = settings.device.type == "cuda"
+        self._engine: Any = None
+
+    @contextmanager
+    def awake(self) -> Iterator["VllmRollout"]:
+        if self._sleeps:
+            torch.cuda.empty_cache()  # the engine cannot use what the trainer's allocator holds
+        if self._engine is None:
+            self._start()
+        elif self._sleeps:
+            self._engine.wake_up(tags=["weights"])
+        self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": merged_weights(self._model)})
+        if self._sleeps:
+            torch.cuda.empty_cache()
+            self._engine.wake_up(tags=["kv_cache"])
+        self._engine.reset_prefix_cache()
+        self._engine.llm_engine.reset_encoder_cache()
+        try:
+            yield self
+        finally:
+            if self._sleeps:
+                self._engine.sleep(level=2)  # drops the weights too
+
+    def _start(self) -> None:
+        if VllmRollout._running is not None:
+            VllmRollout._running._stop()
+        # Weights cross to the engine as tensors, not as messages to another process.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        from vllm import LLM
+
+        logger.info("Starting vLLM.")
+        settings, config = self._settings, self._model.config
+        # The engine reads its processor from here, so it scales images as the trainer does.
+        self._folder = tempfile.TemporaryDirectory(prefix="polia-vllm-")
+        config.architectures = [type(self._model).__name__.removeprefix("FSDP")]
+        for part in (config, self._encoder.processor):
+            part.save_pretrained(self._folder.name)
+        on_gpu = {"enable_sleep_mode": True, "gpu_memory_utilization": settings.memory_share}
+        on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        try:
+            self._engine = LLM(
+                self._folder.name,
+                load_format="dummy",
+                dtype=str(settings.dtype).removeprefix("torch."),
+                hf_overrides={"head_dtype": "float32"},  # as in the loss
+                max_model_len=min(settings.max_length, config.get_text_config().max_position_embeddings),
+                distributed_executor_backend="uni" if settings.world_size == 1 else "external_launcher",
+                enable_prefix_caching=True,
+                mm_processor_cache_gb=0,  # an image comes back an epoch later at the earliest
+                limit_mm_per_prompt={"video": 0},
+                logprobs_mode="processed_logprobs",  # the default ignores temperature
+                generation_config="vllm",
+                seed=settings.seed,
+                **(on_gpu if self._sleeps else on_cpu),
+            )
+        except ValueError as error:
+            raise PoliaError(
+                f"vLLM cannot start; change vllm_memory if it lacks memory, or set rollout to transformers: {error}"
+            ) from error
+        VllmRollout._running = self
+        if self._sleeps:
+            self._engine.sleep(level=2)
+            self._engine.wake_up(tags=["weights"])
+
+    def _stop(self) -> None:
+        # Not the whole engine's shutdown, which would also end the trainer's process group.
+        self._engine.llm_engine.model_executor.shutdown()
+        self._engine = VllmRollout._running = None
+        self._folder.cleanup()
+
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
+        from vllm import SamplingParams
+
+        if len(sampling.excluded_ids) > _MAX_EXCLUDED_IDS:
+            raise PoliaError(
+                f"this model has {len(sampling.excluded_ids)} ids that must not be sampled, and vLLM can exclude "
+                f"{_MAX_EXCLUDED_IDS}; set rollout to transformers"
+            )
+        # A group's rollouts take consecutive seeds, so the groups' seeds must lie far apart.
+        seeds = np.random.default_rng(sampling.seed).integers(2**62, size=len(prompts)).tolist()
+        options = [
+            SamplingParams(
+                n=sampling.group_size,
+                max_tokens=sampling.max_tokens,
+                temperature=sampling.temperature,
+                stop_token_ids=sorted(sampling.stop_ids),
+                ignore_eos=True,  # the stop ids alone decide
+                logit_bias=dict.fromkeys(sampling.excluded_ids, -math.inf),
+                logprobs=0,
+                detokenize=False,
+                seed=seed,
+            )
+            for seed in seeds
+        ]
+        with torch.autocast(self._settings.device.type, enabled=False):
+            results = self._engine.generate([self._request(prompt) for prompt in prompts], options, use_tqdm=False)
+        for prompt, result in zip(prompts, results, strict=True):
+            if result.prompt_token_ids != prompt.segment.token_ids.tolist():
+                raise PoliaError(
+                    f"vLLM made {len(result.prompt_token_ids)} prompt tokens that differ from the trainer's "
+                    f"{len(prompt.segment.token_ids)} for {prompt.row.question!r:.80}; set rollout to transformers"
+                )
+        return [[_completion(output, sampling) for output in result.outputs] for result in results]
+
+    def _request(self, prompt: Prompt) -> dict[str, Any]:
+        token_ids, images = self._encoder.unexpanded(prompt.row)
+        return {"prompt_token_ids": token_ids} | ({"multi_modal_data": {"image": images}} if images else {})
+
+
+def _completion(output: Any, sampling: Sampling) -> Completion:
+    token_ids = list(output.token_ids)
+    logprobs = [step[token].logprob for token, step in zip(token_ids, output.logprobs, strict=True)]
+    if not all(map(math.isfinite, logprobs)):
+        raise PoliaError("the model's logits are not finite; if training diverged, lower learning_rate")
+    return Completion(token_ids, logprobs, truncated=token_ids[-1] not in sampling.stop_ids)

@@ -1,0 +1,118 @@
+"""The output folder: which run it holds, and checkpoints that appear and disappear whole."""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..errors import PoliaError
+from .metrics import METRICS_FILE
+
+# A folder or checkpoint with no RUN_FILE has the same layout, and no identity to check.
+FORMAT = 1
+RUN_FILE = "run.json"
+_STAGING = ".staging"
+_REPLACED = "replaced-"
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
+
+
+def refuse_used_folder(folder: Path) -> None:
+    if folder.is_file():
+        raise PoliaError(f"output_dir {folder} is a file")
+    log = folder / METRICS_FILE
+    if (log.is_file() and log.stat().st_size) or holds_model(folder) or any(folder.glob("checkpoint-*")):
+        raise PoliaError(f"{folder} already holds a run or a model; choose another output_dir, or resume that run")
+
+
+def write_identity(folder: Path, identity: Mapping[str, Any]) -> None:
+    draft = folder / f".{RUN_FILE}"
+    draft.write_text(json.dumps({"format": FORMAT, **identity}, indent=2), encoding="utf-8")
+    _flush(draft)
+    draft.replace(folder / RUN_FILE)
+
+
+def check_identity(folder: Path, identity: Mapping[str, Any]) -> bool:
+    """Whether the folder says which run it holds. Raises if that is another one."""
+    if not (folder / RUN_FILE).is_file():
+        return False
+    try:
+        saved = json.loads((folder / RUN_FILE).read_text(encoding="utf-8"))
+        version = int(saved["format"])
+    except (ValueError, KeyError, TypeError):
+        raise PoliaError(f"{folder / RUN_FILE} is damaged, or was not written by polia") from None
+    if version > FORMAT:
+        raise PoliaError(f"{folder} has format {version}, from a newer polia; this one reads up to {FORMAT}")
+    if changed := [
+        f"{name} was {saved.get(name)}, now {own}" for name, own in identity.items() if saved.get(name) != own
+    ]:
+        raise PoliaError(
+            f"{folder} holds another run ({'; '.join(changed)}). Resume with the first command's settings, or "
+            "start a new run in another output_dir, with a checkpoint as its model"
+        )
+    return True
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Keeps other runs out, and tidies up after a kill. The system frees the lock of a process that dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Any other error is from a cluster file system that has no locks.
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise PoliaError(f"another process is training in {folder}") from None
+        for old in (folder / _STAGING).glob(f"{_REPLACED}*"):
+            if not (home := folder / old.name.removeprefix(_REPLACED)).exists():
+                old.rename(home)
+        shutil.rmtree(folder / _STAGING, ignore_errors=True)
+        yield
+
+
+def staging(folder: Path) -> Path:
+    """Where a checkpoint is written until it is whole."""
+    return folder / _STAGING
+
+
+def publish(checkpoint: Path) -> None:
+    """Moves the staged checkpoint of this name into place, once it is on the disk."""
+    drafts = staging(checkpoint.parent)
+    draft = drafts / checkpoint.name
+    for path in (*draft.rglob("*"), draft):
+        _flush(path)
+    if checkpoint.exists():
+        checkpoint.rename(drafts / f"{_REPLACED}{checkpoint.name}")
+    draft.rename(checkpoint)
+    _flush(checkpoint.parent)
+    shutil.rmtree(drafts)
+
+
+def drop_old_checkpoints(newest: Path, limit: int | None, best: str | None) -> None:
+    """Keeps `limit` of those up to `newest`, and always that and the best."""
+    if not limit or limit < 0:
+        return
+    folder = newest.parent
+    steps = {path: step for path in folder.glob("checkpoint-*") if (step := path.name.partition("-")[2]).isdecimal()}
+    earlier = sorted((path for path in steps if int(steps[path]) <= int(steps[newest])), key=lambda x: int(steps[x]))
+    kept = {newest.name, *([Path(best).name] if best else [])}
+    for old in [path for path in earlier if path.name not in kept][: max(len(earlier) - max(limit, len(kept)), 0)]:
+        # Moved first, so that half a checkpoint is never seen.
+        old.rename(staging(folder))
+        shutil.rmtree(staging(folder))
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
