@@ -66,10 +66,12 @@ def linear_distill_loss(
     importance_weights: Tensor | None = None,
     bias: Tensor | None = None,
     temperature: float = 1.0,
+    softcap: float | None = None,
     excluded_ids: ExcludedIds = None,
     denominator: Tensor | float | None = None,
     objective: DistillObjective = _DEFAULT_OBJECTIVE,
     workspace_bytes: int | None = None,
+    gradient_tolerance: float | None = None,
 ) -> LossOutput:
     """The gated reverse KL, estimated from the sampled tokens, in three matrix passes.
 
@@ -77,13 +79,13 @@ def linear_distill_loss(
     The "kl" metric is the mean of `logp - teacher`.
     """
     dtype = check_head(hidden, weight, bias, workspace_bytes)
-    targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature)
+    targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature, softcap)
     check_tensor("teacher_logprobs", teacher_logprobs, "number", ("B", "T"))
     surrogate = distill_surrogate(
         targets.mask, gate, old_logprobs, teacher_logprobs, sampler_logprobs, importance_weights, objective
     )
     weights = token_weights(targets.mask, objective.aggregation, denominator)
-    return fused_loss((hidden, weight, bias), dtype, targets, surrogate, weights, workspace_bytes)
+    return fused_loss((hidden, weight, bias), dtype, targets, surrogate, weights, workspace_bytes, gradient_tolerance)
 
 
 def linear_reverse_kl(
@@ -102,6 +104,7 @@ def linear_reverse_kl(
     denominator: Tensor | float | None = None,
     aggregation: Aggregation = "sequence_mean",
     workspace_bytes: int | None = None,
+    gradient_tolerance: float | None = None,
 ) -> LossOutput:
     """`gate * KL(student || teacher)` over the whole vocabulary, in four matrix passes.
 
@@ -122,4 +125,6 @@ def linear_reverse_kl(
     surrogate = distill_surrogate(targets.mask, gate, None, None, None, None, DistillObjective(aggregation=aggregation))
     weights = token_weights(targets.mask, aggregation, denominator)
     leaves = hidden, weight, bias
-    return fused_loss(leaves, dtype, targets, surrogate, weights, workspace_bytes, teacher, teacher_dtype)
+    return fused_loss(
+        leaves, dtype, targets, surrogate, weights, workspace_bytes, gradient_tolerance, teacher, teacher_dtype
+    )

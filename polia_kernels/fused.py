@@ -1,4 +1,4 @@
-"""The chunk driver of every `linear_` loss: project, run the row step, and take the gradient products at once."""
+"""The chunk driver of every `linear_` loss: score a chunk, find its slopes, and take the gradient products at once."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .head import Head, HeadGradients, empty_gradients, finish_gradients, row_step, states_at
+from .gradients import HeadGradients, empty_gradients, finish_gradients
+from .head import Head
+from .scorer import Scorer
+from .sparse import COLUMN_SLICES, check_tolerance
+from .steps import DivergenceSteps, SampledSteps
 from .surrogate import FlatSurrogate, build_surrogate, may_have_gradient
 from .tokens import Scores, Targets, check_ids, flat_positions, zero_scores
 
@@ -27,14 +31,16 @@ def fused_loss(
     surrogate: FlatSurrogate,
     weights: Tensor,
     workspace_bytes: int | None,
+    tolerance: float | None,
     teacher: HeadInputs | None = None,
     teacher_dtype: torch.dtype | None = None,
 ) -> LossOutput:
     """With a `teacher`, the loss is the exact reverse KL, gated by the surrogate's advantages."""
+    check_tolerance(tolerance, targets.softcap)
     wanted = [leaf is not None and leaf.requires_grad and torch.is_grad_enabled() for leaf in leaves]
-    heads, dtypes = [*leaves, *(teacher or ())], (dtype, teacher_dtype)
+    heads, settings = [*leaves, *(teacher or ())], (dtype, teacher_dtype, workspace_bytes, tolerance)
     with torch.no_grad():
-        scores, *gradients = _score_hidden(heads, wanted, *targets, *surrogate, weights, *dtypes, workspace_bytes)
+        scores, *gradients = _score_hidden(heads, wanted, *targets, *surrogate, weights, *settings)
     output, slopes = summarize(scores, targets, weights)
     return output._replace(loss=_KnownGradients.apply(*leaves, output.loss, slopes, *gradients))
 
@@ -58,51 +64,42 @@ def _score_hidden(
     mask: Tensor,
     excluded_ids: Tensor | None,
     temperature: float,
+    softcap: float | None,
     surrogate_tensors: Sequence[Tensor | None],
     surrogate_numbers: Sequence[float],
     weights: Tensor,
     dtype: torch.dtype,
     teacher_dtype: torch.dtype | None,
     workspace_bytes: int | None,
+    tolerance: float | None,
 ) -> list[Tensor]:
-    hidden, head = _make_head(heads[:3], dtype)
-    teacher_hidden, teacher = _make_head(heads[3:], teacher_dtype) if teacher_dtype else (hidden, None)
-    targets = Targets(token_ids, mask, excluded_ids, temperature)
-    check_ids(targets, len(head.weight))
+    hidden, weight, bias = _present(heads[:3])
+    targets = Targets(token_ids, mask, excluded_ids, temperature, softcap)
+    check_ids(targets, len(weight))
     surrogate = build_surrogate(surrogate_tensors, surrogate_numbers)
-    gradients = HeadGradients(head, hidden, wanted)
-    scores = zero_scores(token_ids)
-    slopes, rows = Scores.of(scores).slope, row_step(hidden)
-    beside = 0 if teacher is None else 4 * len(teacher.weight) + 8 * teacher_hidden.shape[2]
-
-    def run(tokens: Tensor, with_gradient: bool) -> None:
-        chunks = head.chunks(hidden, tokens, workspace_bytes, with_gradient=with_gradient, beside=beside)
-        room = None
-        for positions, states, logits, gradient in chunks:
-            if teacher is None:
-                rows.score_rows(logits, positions, targets, surrogate, scores, gradient)
-            else:
-                # The first chunk is the largest, so its memory serves the others.
-                room = teacher.logits(
-                    states_at(teacher_hidden, positions), None if room is None else room[: len(logits)]
-                )
-                rows.divergence_rows(logits, room, positions, targets, surrogate.advantages, scores, gradient)
-            if gradient is not None:
-                own_slopes = slopes.take(positions) * weights.take(positions) / temperature
-                gradients.add(positions, states, gradient, own_slopes)
-
     moving = may_have_gradient(surrogate, mask) if any(wanted) else torch.zeros_like(mask)
     # Both lists first: making one waits for the device.
     with_gradient, without = flat_positions(moving), flat_positions(mask & ~moving)
-    run(with_gradient, True)
-    run(without, False)
-    return [scores, *gradients.result()]
+
+    scorer = Scorer(Head(weight, bias, dtype), hidden, targets, zero_scores(token_ids))
+    steps: SampledSteps | DivergenceSteps = SampledSteps(scorer, surrogate, workspace_bytes)
+    if teacher_dtype is not None:
+        teacher_hidden, teacher_weight, teacher_bias = _present(heads[3:])
+        teacher = Head(teacher_weight, teacher_bias, teacher_dtype)
+        steps = DivergenceSteps(scorer, teacher_hidden, teacher, surrogate.advantages, workspace_bytes)
+    gathered = 0 if tolerance is None else len(weight) * scorer.head.weight.element_size() // COLUMN_SLICES
+    chunks = scorer.head.split(with_gradient, steps.row_bytes() + gathered, workspace_bytes)
+    steps.score(without)
+    gradients = HeadGradients(scorer.head, hidden, weight, wanted, len(chunks), tolerance)
+    slopes = Scores.of(scorer.scores).slope
+    gradients.add_all(steps.differentiate(chunks), lambda own: slopes.take(own) * weights.take(own) / temperature)
+    return [scorer.scores, *gradients.result()]
 
 
-def _make_head(inputs: Sequence[Tensor | None], dtype: torch.dtype) -> tuple[Tensor, Head]:
+def _present(inputs: Sequence[Tensor | None]) -> HeadInputs:
     hidden, weight, bias = inputs
     assert hidden is not None and weight is not None
-    return hidden, Head(weight, bias, dtype)
+    return hidden, weight, bias
 
 
 _score_hidden.register_fake(

@@ -1,15 +1,43 @@
 """Token log-probs straight from hidden states, without ever holding all logits."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from .head import Head, HeadGradients, check_head, empty_gradients, finish_gradients, row_step
-from .tokens import GAIN, ExcludedIds, Scores, Targets, check_ids, flat_positions, make_targets, zero_scores
+from .gradients import HeadGradients, empty_gradients, finish_gradients
+from .head import Chunk, Head, check_head, row_step
+from .scorer import Scorer
+from .tokens import (
+    GAIN,
+    ExcludedIds,
+    RowFactors,
+    Scores,
+    Targets,
+    check_ids,
+    flat_positions,
+    in_common_unit,
+    make_targets,
+    zero_scores,
+)
 
 
+@overload
 def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    token_ids: Tensor,
+    mask: Tensor,
+    *,
+    with_entropy: Literal[False] = ...,
+    **options: Any,
+) -> Tensor: ...
+@overload
+def linear_logprobs(
+    hidden: Tensor, weight: Tensor, token_ids: Tensor, mask: Tensor, *, with_entropy: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor]: ...
+def linear_logprobs(  # type: ignore[misc]  # the overloads leave the other keywords to this signature
     hidden: Tensor,
     weight: Tensor,
     token_ids: Tensor,
@@ -17,9 +45,11 @@ def linear_logprobs(
     *,
     bias: Tensor | None = None,
     temperature: float = 1.0,
+    softcap: float | None = None,
     excluded_ids: ExcludedIds = None,
     workspace_bytes: int | None = None,
-) -> Tensor:
+    with_entropy: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """The log-prob of each token: fp32 [B, T], differentiable, and 0 under a false mask.
 
     Args:
@@ -29,12 +59,15 @@ def linear_logprobs(
         mask: [B, T]. Whatever lies under a false entry has no effect.
         bias: [V].
         temperature: divides the logits.
+        softcap: before that, logits become `softcap * tanh(logit / softcap)`.
         excluded_ids: ids that the sampler cannot emit. They get probability 0.
         workspace_bytes: the memory for one chunk of tokens; by default 3 GiB on a GPU and 512 MiB on a CPU.
+        with_entropy: also return each distribution's entropy, likewise [B, T] and differentiable.
     """
     dtype = check_head(hidden, weight, bias, workspace_bytes)
-    targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature)
-    return _forward(hidden, weight, bias, *targets, dtype, workspace_bytes)
+    targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature, softcap)
+    logprobs, entropies = _forward(hidden, weight, bias, *targets, dtype, workspace_bytes, with_entropy)
+    return (logprobs, entropies) if with_entropy else logprobs
 
 
 @torch.library.custom_op("polia::linear_logprobs", mutates_args=())
@@ -46,16 +79,17 @@ def _forward(
     mask: Tensor,
     excluded_ids: Tensor | None,
     temperature: float,
+    softcap: float | None,
     dtype: torch.dtype,
     workspace_bytes: int | None,
-) -> Tensor:
-    targets = Targets(token_ids, mask, excluded_ids, temperature)
+    with_entropy: bool,
+) -> tuple[Tensor, Tensor]:
+    targets = Targets(token_ids, mask, excluded_ids, temperature, softcap)
     check_ids(targets, len(weight))
-    scores = zero_scores(token_ids)
-    chunks = Head(weight, bias, dtype).chunks(hidden, flat_positions(mask), workspace_bytes, with_gradient=False)
-    for positions, _, logits, _ in chunks:
-        row_step(logits).score_rows(logits, positions, targets, None, scores, None)
-    return Scores.of(scores).logprob.clone(memory_format=torch.contiguous_format)
+    scorer = Scorer(Head(weight, bias, dtype), hidden, targets, zero_scores(token_ids))
+    scorer.score(flat_positions(mask), workspace_bytes)
+    logprobs, entropies = (field.clone(memory_format=torch.contiguous_format) for field in Scores.of(scorer.scores)[:2])
+    return logprobs, entropies
 
 
 @torch.library.custom_op("polia::linear_logprobs_backward", mutates_args=())
@@ -66,40 +100,56 @@ def _gradients(
     bias: Tensor | None,
     token_ids: Tensor,
     slopes: Tensor,
-    logprobs: Tensor,
+    row_factors: Sequence[Tensor | None],
     excluded_ids: Tensor | None,
     temperature: float,
+    softcap: float | None,
     dtype: torch.dtype,
     workspace_bytes: int | None,
 ) -> list[Tensor]:
-    targets = Targets(token_ids, slopes != 0, excluded_ids, temperature)
-    head = Head(weight, bias, dtype)
-    gradients = HeadGradients(head, hidden, wanted)
-    gains = torch.full_like(logprobs, GAIN)
-    chunks = head.chunks(hidden, flat_positions(targets.mask), workspace_bytes, with_gradient=True)
-    for positions, states, logits, gradient in chunks:
-        assert gradient is not None
-        row_step(logits).gradient_rows(logits, positions, targets, logprobs, gains, gradient)
-        gradients.add(positions, states, gradient, slopes.take(positions))
+    targets = Targets(token_ids, slopes != 0, excluded_ids, temperature, softcap)
+    head, factors = Head(weight, bias, dtype), RowFactors._make(row_factors)
+    scorer = Scorer(head, hidden, targets, zero_scores(token_ids))
+    is_fused = scorer.is_fused and factors.entropy is None
+    row_bytes = (scorer if is_fused else head).row_bytes(with_gradient=True)
+    chunks = head.split(flat_positions(targets.mask), row_bytes, workspace_bytes)
+
+    def from_logits() -> Iterator[Chunk]:
+        for chunk, logits in head.project(hidden, chunks, with_gradient=True):
+            row_step(logits).gradient_rows(logits, chunk.positions, targets, factors, chunk.gradient)
+            yield chunk
+
+    gradients = HeadGradients(head, hidden, weight, wanted, len(chunks), None)
+    gradients.add_all(scorer.score_chunks(chunks, with_gradient=True) if is_fused else from_logits(), slopes.take)
     return gradients.result()
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:6], output)
-    ctx.settings = inputs[6:]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:6], *output)
+    *ctx.settings, ctx.with_entropy = inputs[6:]
+    # An entropy that is only logged then costs nothing in backward.
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    hidden, weight, bias, token_ids, mask, excluded_ids, logprobs = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[:3])
-    slopes = torch.where(mask, upstream / ctx.settings[0], 0.0)
-    gradients = _gradients(hidden, weight, wanted, bias, token_ids, slopes, logprobs, excluded_ids, *ctx.settings)
+def _backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
+    hidden, weight, bias, token_ids, mask, excluded_ids, logprobs, entropies = ctx.saved_tensors
+    wanted, temperature = list(ctx.needs_input_grad[:3]), ctx.settings[0]
+    slopes, entropy_slopes = (
+        torch.zeros_like(logprobs) if upstream is None else torch.where(mask, upstream / temperature, 0.0)
+        for upstream in upstreams
+    )
+    factors = RowFactors(logprobs, torch.full_like(logprobs, GAIN))
+    if ctx.with_entropy and upstreams[1] is not None:
+        slopes, factors = in_common_unit(logprobs, slopes, entropies, entropy_slopes)
+    gradients = _gradients(hidden, weight, wanted, bias, token_ids, slopes, list(factors), excluded_ids, *ctx.settings)
     dtypes = [leaf.dtype if needed else None for leaf, needed in zip((hidden, weight, bias), wanted, strict=True)]
     # A tracer hands in tensor subclasses, and plans memory by itself.
     finished = finish_gradients(gradients, slopes, None, dtypes, in_place=type(slopes) is Tensor)
-    return (*finished, *[None] * 6)
+    return (*finished, *[None] * 8)
 
 
-_forward.register_fake(lambda hidden, *_: hidden.new_empty(hidden.shape[:2], dtype=torch.float32))
+_forward.register_fake(
+    lambda hidden, *_: tuple(hidden.new_empty(hidden.shape[:2], dtype=torch.float32) for _ in range(2))
+)
 _forward.register_autograd(_backward, setup_context=_save)
 _gradients.register_fake(lambda hidden, weight, wanted, *_: empty_gradients(hidden, weight, wanted))

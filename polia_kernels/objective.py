@@ -1,5 +1,6 @@
 """What a loss optimises, and how its tokens are averaged."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
@@ -8,9 +9,15 @@ from torch import Tensor
 
 Aggregation = Literal["sequence_mean", "sequence_sum", "token_mean", "constant"]
 KlTarget = Literal["reference", "old"]
+RatioLevel = Literal["token", "sequence"]
+Clipping = Literal["update", "weight"]
 
-_AGGREGATIONS = get_args(Aggregation)
-_KL_TARGETS = get_args(KlTarget)
+_CHOICES = {
+    "aggregation": get_args(Aggregation),
+    "kl_target": get_args(KlTarget),
+    "ratio_level": get_args(RatioLevel),
+    "clipping": get_args(Clipping),
+}
 
 
 class Spans(NamedTuple):
@@ -35,11 +42,16 @@ class PolicyObjective:
     aggregation: Aggregation = "sequence_mean"
     kl_target: KlTarget = "reference"
     importance_cap: float = 2.0  # the most that `exp(old - sampler)` may weigh a token
+    dual_clip: float = math.inf  # where A < 0, the loss is at most `-dual_clip * A`
+    ratio_level: RatioLevel = "token"  # "sequence" is GSPO: rho takes the value of its rollout's geometric mean
+    clipping: Clipping = "update"  # "weight" is CISPO: `-clip(rho) * A * logp`, with the clipped rho detached
+    kl_times_ratio: bool = False  # the KL term is multiplied by the token's own rho
+    entropy_coef: float = 0.0  # the loss falls by this times the entropy
 
     def __post_init__(self) -> None:
-        _check_objective(self, "clip_low", "clip_high", "kl_coef")
-        if self.kl_target not in _KL_TARGETS:
-            raise ValueError(f"kl_target must be one of {_KL_TARGETS}, not {self.kl_target!r}")
+        _check_objective(self, "clip_low", "clip_high", "kl_coef", "entropy_coef")
+        if self.clipping == "weight" and self.dual_clip != math.inf:
+            raise ValueError('dual_clip would have no effect with clipping "weight", which clip_high already bounds')
 
 
 @dataclass(frozen=True)
@@ -58,8 +70,6 @@ class DistillObjective:
 
     def __post_init__(self) -> None:
         _check_objective(self, "clip_low", "clip_high", "gap_clip")
-        if not self.dual_clip > 1:
-            raise ValueError(f"dual_clip must be above 1, not {self.dual_clip}")
 
 
 def _check_objective(objective: PolicyObjective | DistillObjective, *not_negative: str) -> None:
@@ -68,8 +78,11 @@ def _check_objective(objective: PolicyObjective | DistillObjective, *not_negativ
             raise ValueError(f"{name} must be 0 or more, not {getattr(objective, name)}")
     if not objective.importance_cap > 0:
         raise ValueError(f"importance_cap must be above 0, not {objective.importance_cap}")
-    if objective.aggregation not in _AGGREGATIONS:
-        raise ValueError(f"aggregation must be one of {_AGGREGATIONS}, not {objective.aggregation!r}")
+    if not objective.dual_clip > 1:
+        raise ValueError(f"dual_clip must be above 1, not {objective.dual_clip}")
+    for name, choices in _CHOICES.items():
+        if getattr(objective, name, choices[0]) not in choices:
+            raise ValueError(f"{name} must be one of {choices}, not {getattr(objective, name)!r}")
 
 
 def count_denominator(mask: Tensor, aggregation: Aggregation) -> Tensor:

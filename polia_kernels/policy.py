@@ -11,8 +11,8 @@ from .checks import check_tensor
 from .fused import LossOutput, fused_loss, summarize
 from .head import check_head, row_step
 from .objective import PolicyObjective, Spans, token_weights
-from .surrogate import build_surrogate, policy_surrogate
-from .tokens import ExcludedIds, Targets, check_ids, flat_positions, make_targets, zero_scores
+from .surrogate import apply_surrogate, build_surrogate, policy_surrogate
+from .tokens import ExcludedIds, RowFactors, Scores, Targets, check_ids, flat_positions, make_targets, zero_scores
 
 _DEFAULT_OBJECTIVE = PolicyObjective()
 
@@ -31,10 +31,12 @@ def linear_policy_loss(
     importance_weights: Tensor | None = None,
     bias: Tensor | None = None,
     temperature: float = 1.0,
+    softcap: float | None = None,
     excluded_ids: ExcludedIds = None,
     denominator: Tensor | float | None = None,
     objective: PolicyObjective = _DEFAULT_OBJECTIVE,
     workspace_bytes: int | None = None,
+    gradient_tolerance: float | None = None,
 ) -> LossOutput:
     """The output head and the policy loss in one: three matrix passes, two with a frozen head.
 
@@ -50,14 +52,16 @@ def linear_policy_loss(
             `min(exp(old - sampler), objective.importance_cap)`, detached; by 1 where the engine gave NaN.
         importance_weights: [B] or [B, T], weights of your own on the surrogate. Neither kind touches the KL term.
         denominator: the whole optimiser step's count, when this call is one of its micro-batches.
+        gradient_tolerance: makes the gradients approximate and cheaper. The vocabulary's lightest columns, which
+            together hold at most this share of the logit gradient's absolute sum, skip the gradient products.
     """
     dtype = check_head(hidden, weight, bias, workspace_bytes)
-    targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature)
+    targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature, softcap)
     surrogate = policy_surrogate(
         targets.mask, advantages, spans, old_logprobs, ref_logprobs, sampler_logprobs, importance_weights, objective
     )
     weights = token_weights(targets.mask, objective.aggregation, denominator)
-    return fused_loss((hidden, weight, bias), dtype, targets, surrogate, weights, workspace_bytes)
+    return fused_loss((hidden, weight, bias), dtype, targets, surrogate, weights, workspace_bytes, gradient_tolerance)
 
 
 def policy_loss(
@@ -83,9 +87,14 @@ def policy_loss(
         targets.mask, advantages, spans, old_logprobs, ref_logprobs, sampler_logprobs, importance_weights, objective
     )
     weights = token_weights(targets.mask, objective.aggregation, denominator)
-    output, slopes = summarize(_score_logits(logits.detach(), *targets, *surrogate), targets, weights)
+    scores = _score_logits(logits.detach(), *targets, *surrogate)
+    output, slopes = summarize(scores, targets, weights)
+    factors = RowFactors(output.logprobs, slopes)
+    if objective.entropy_coef != 0:
+        entropy_slopes = weights * (-objective.entropy_coef / targets.temperature)
+        factors = RowFactors(output.logprobs, slopes, Scores.of(scores).entropy, entropy_slopes)
     loss = _KnownSlopes.apply(
-        logits, output.loss, slopes, output.logprobs, targets.token_ids, targets.excluded_ids, targets.temperature
+        logits, output.loss, targets.temperature, *factors, targets.token_ids, targets.excluded_ids
     )
     return output._replace(loss=loss)
 
@@ -97,26 +106,37 @@ def _score_logits(
     mask: Tensor,
     excluded_ids: Tensor | None,
     temperature: float,
+    softcap: float | None,
     surrogate_tensors: Sequence[Tensor | None],
     surrogate_numbers: Sequence[float],
 ) -> Tensor:
-    targets = Targets(token_ids, mask, excluded_ids, temperature)
+    targets = Targets(token_ids, mask, excluded_ids, temperature, softcap)
     check_ids(targets, logits.shape[2])
     surrogate = build_surrogate(surrogate_tensors, surrogate_numbers)
-    scores = zero_scores(token_ids)
-    row_step(logits).score_rows(logits, flat_positions(mask), targets, surrogate, scores, None)
+    scores, positions = zero_scores(token_ids), flat_positions(mask)
+    row_step(logits).score_rows(logits, positions, targets, scores, None)
+    apply_surrogate(surrogate, positions, mask, scores)
     return scores
 
 
 @torch.library.custom_op("polia::policy_loss_backward", mutates_args=())
 def _logit_gradient(
-    logits: Tensor, slopes: Tensor, logprobs: Tensor, token_ids: Tensor, excluded_ids: Tensor | None, temperature: float
+    logits: Tensor,
+    logprobs: Tensor,
+    slopes: Tensor,
+    entropies: Tensor | None,
+    entropy_slopes: Tensor | None,
+    token_ids: Tensor,
+    excluded_ids: Tensor | None,
+    temperature: float,
 ) -> Tensor:
-    targets = Targets(token_ids, slopes != 0, excluded_ids, temperature)
-    moving, still = flat_positions(targets.mask), flat_positions(~targets.mask)
+    live = slopes != 0 if entropy_slopes is None else (slopes != 0) | (entropy_slopes != 0)
+    moving, still = flat_positions(live), flat_positions(~live)
     gradient = logits.new_empty(logits.shape)
     gradient.flatten(0, 1).index_fill_(0, still, 0.0)
-    row_step(logits).gradient_rows(logits, moving, targets, logprobs, slopes.contiguous(), gradient)
+    targets = Targets(token_ids, live, excluded_ids, temperature, None)
+    factors = RowFactors(logprobs, slopes, entropies, entropy_slopes)
+    row_step(logits).gradient_rows(logits, moving, targets, factors, gradient)
     return gradient
 
 
@@ -128,22 +148,14 @@ class _KnownSlopes(torch.autograd.Function):
     """Ties a loss to its logits. Their gradient waits for backward, so that it is written once, fully scaled."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        logits: Tensor,
-        loss: Tensor,
-        slopes: Tensor,
-        logprobs: Tensor,
-        token_ids: Tensor,
-        excluded_ids: Tensor | None,
-        temperature: float,
-    ) -> Tensor:
-        ctx.save_for_backward(logits, slopes, logprobs, token_ids, excluded_ids)
+    def forward(ctx: Any, logits: Tensor, loss: Tensor, temperature: float, *factors_and_ids: Tensor | None) -> Tensor:
+        ctx.save_for_backward(logits, *factors_and_ids)
         ctx.temperature = temperature
         return loss.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        logits, slopes, *rest = ctx.saved_tensors
-        return (_logit_gradient(logits, slopes * upstream, *rest, ctx.temperature), *[None] * 6)
+        logits, logprobs, slopes, entropies, entropy_slopes, *ids = ctx.saved_tensors
+        factors = logprobs, slopes * upstream, entropies, None if entropy_slopes is None else entropy_slopes * upstream
+        return (_logit_gradient(logits, *factors, *ids, ctx.temperature), *[None] * 8)

@@ -3,20 +3,32 @@
 import triton
 import triton.language as tl
 
-from .tokens import GAIN, SERIES_RANGE, Scores
+from .tokens import FLOOR, GAIN, SERIES_RANGE, Scores
 
-_SPAN_BLOCK = tl.constexpr(32)
 _GAIN = tl.constexpr(GAIN)
 _SERIES_RANGE = tl.constexpr(SERIES_RANGE)
 _SCORE_FIELDS = tl.constexpr(len(Scores._fields))
-# Stands in for -inf, which would turn differences and products into NaN.
-_FLOOR = tl.constexpr(-1e30)
+_FLOOR = tl.constexpr(FLOOR)
 
 
 @triton.jit
-def _load_logits(row: tl.tensor, columns: tl.tensor, excluded: tl.tensor, vocab: tl.constexpr) -> tl.tensor:
+def _capped(logits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    logits = logits.to(tl.float32)
+    if softcap is not None:
+        # tanh, which the interpreter lacks. Near 0 the quotient would lose its digits, so there it is a series.
+        x = logits / softcap
+        decay, square = tl.exp(-2 * tl.abs(x)), x * x
+        series = x * (1 - square * (1 / 3 - square * (2 / 15 - square * (17 / 315 - square * (62 / 2835)))))
+        logits = softcap * tl.where(square < 0.0625, series, tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay))
+    return logits
+
+
+@triton.jit
+def _load_logits(
+    row: tl.tensor, columns: tl.tensor, excluded: tl.tensor, vocab: tl.constexpr, softcap: tl.tensor
+) -> tl.tensor:
     inside = columns < vocab
-    logits = tl.load(row + columns, mask=inside, other=float("-inf")).to(tl.float32)
+    logits = tl.where(inside, _capped(tl.load(row + columns, mask=inside, other=0.0), softcap), _FLOOR)
     if excluded is not None:
         logits = tl.where(tl.load(excluded + columns, mask=inside, other=0) != 0, _FLOOR, logits)
     return tl.where(logits < _FLOOR, _FLOOR, logits)
@@ -60,50 +72,36 @@ def _merge_lanes(
 
 
 @triton.jit
-def _clamp(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
-    """Unlike minimum and maximum, this lets NaN through."""
-    return tl.where(value < lowest, lowest, tl.where(value > highest, highest, value))
-
-
-@triton.jit
 def _write_gradient(
     row: tl.tensor,
     out: tl.tensor,
     excluded: tl.tensor,
     vocab: tl.constexpr,
     coldness: tl.tensor,
+    softcap: tl.tensor,
     token: tl.tensor,
     token_logit: tl.tensor,
     logprob: tl.tensor,
     factor: tl.tensor,
+    entropy: tl.tensor,
+    entropy_factor: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One sweep. Stores factor * (one_hot - softmax); `out` may be `row` itself."""
+    """One sweep. Stores `factor * d logprob + entropy_factor * d entropy`; `out` may be `row` itself."""
     tl.debug_barrier()  # every thread must hold token_logit before any overwrites it
     for done in range(0, vocab, BLOCK):
         # Backwards: the end of the row is what an earlier sweep left in the cache.
         columns = (vocab - 1) // BLOCK * BLOCK - done + tl.arange(0, BLOCK)
-        logits = _load_logits(row, columns, excluded, vocab)
-        softmax = tl.exp((logits - token_logit) * coldness + logprob)
+        logits = _load_logits(row, columns, excluded, vocab, softcap)
+        log_softmax = (logits - token_logit) * coldness + logprob
+        softmax = tl.exp(log_softmax)
         gradient = factor * (tl.where(columns == token, 1.0, 0.0) - softmax)
+        if entropy is not None:
+            gradient -= entropy_factor * (softmax * (log_softmax + entropy))
+        if softcap is not None:
+            tanh = tl.maximum(logits / softcap, -1.0)
+            gradient *= 1 - tanh * tanh
         tl.store(out + columns, gradient.to(out.dtype.element_ty), mask=columns < vocab)
-
-
-@triton.jit
-def _span_bonus(
-    offsets: tl.tensor, bounds: tl.tensor, values: tl.tensor, rollout: tl.tensor, step: tl.tensor
-) -> tl.tensor:
-    """The sum of the spans of this rollout that cover this step."""
-    bonus = tl.zeros([_SPAN_BLOCK], tl.float32)
-    start = tl.load(offsets + rollout)
-    end = tl.load(offsets + rollout + 1)
-    while start < end:
-        spans = start + tl.arange(0, _SPAN_BLOCK)
-        first = tl.load(bounds + 2 * spans, mask=spans < end, other=0)
-        stop = tl.load(bounds + 2 * spans + 1, mask=spans < end, other=0)
-        bonus += tl.load(values + spans, mask=(first <= step) & (step < stop), other=0.0)
-        start += _SPAN_BLOCK
-    return tl.sum(bonus, 0)
 
 
 @triton.jit
@@ -140,81 +138,30 @@ def score_kernel(
     vocab: tl.constexpr,
     length: tl.tensor,
     coldness: tl.tensor,
+    softcap: tl.tensor,
     scores: tl.tensor,
     gradient: tl.tensor,
-    advantages: tl.tensor,
-    old_logprobs: tl.tensor,
-    ref_logprobs: tl.tensor,
-    teacher_logprobs: tl.tensor,
-    sampler_logprobs: tl.tensor,
-    importance_weights: tl.tensor,
-    span_offsets: tl.tensor,
-    span_bounds: tl.tensor,
-    span_values: tl.tensor,
-    clip_low: tl.tensor,
-    clip_high: tl.tensor,
-    dual_clip: tl.tensor,
-    log_ratio_clip: tl.tensor,
-    gap_clip: tl.tensor,
-    importance_cap: tl.tensor,
-    kl_coef: tl.tensor,
-    KL_TO_OLD: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     position = tl.load(positions + tl.program_id(0))
     row, index = _row_of(logits, rollout_rows, rollout_rest, row_stride, position, vocab, length, CHUNK)
     token = tl.load(token_ids + position).to(tl.int32)
-    token_logit = tl.load(row + token).to(tl.float32)
+    token_logit = _capped(tl.load(row + token), softcap)
     top, mass, moment = _empty_lanes(BLOCK)
     for start in range(0, vocab, BLOCK):
-        block = _load_logits(row, start + tl.arange(0, BLOCK), excluded, vocab)
+        block = _load_logits(row, start + tl.arange(0, BLOCK), excluded, vocab, softcap)
         top, mass, moment, _past, _new = _absorb(top, mass, moment, block, coldness)
     logprob, entropy, _shares = _merge_lanes(top, mass, moment, token_logit, coldness)
     out = scores + position * _SCORE_FIELDS
     tl.store(out, logprob)
     tl.store(out + 1, entropy)
 
-    if advantages is not None:
-        advantage = tl.load(advantages + position)
-        if span_offsets is not None:
-            advantage += _span_bonus(span_offsets, span_bounds, span_values, position // length, position % length)
-        if teacher_logprobs is not None:
-            gap = logprob - tl.load(teacher_logprobs + position)
-            advantage = -advantage * _clamp(gap, -gap_clip, gap_clip)
-        old, log_ratio = logprob, tl.zeros_like(logprob)
-        if old_logprobs is not None:
-            old = tl.load(old_logprobs + position)
-            log_ratio = logprob - old
-        ratio = tl.where(advantage == 0, 1.0, tl.exp(_clamp(log_ratio, -log_ratio_clip, log_ratio_clip)))
-        lowest = tl.where(advantage > 0, 0.0, 1 - clip_low)
-        highest = tl.where(advantage > 0, 1 + clip_high, dual_clip)
-        clipped = (ratio < lowest) | (ratio > highest) | (tl.abs(log_ratio) > log_ratio_clip)
-        loss = -advantage * _clamp(ratio, lowest, highest)
-        if sampler_logprobs is not None:
-            sampler = tl.load(sampler_logprobs + position)
-            loss *= tl.where(sampler != sampler, 1.0, _clamp(tl.exp(old - sampler), 0.0, importance_cap))
-        if importance_weights is not None:
-            loss *= tl.load(importance_weights + position)
-        slope = tl.where(clipped, 0.0, loss)
-
-        k = tl.zeros_like(logprob)
-        if KL_TO_OLD:
-            k = log_ratio
-        elif ref_logprobs is not None:
-            k = tl.load(ref_logprobs + position) - logprob
-        growth = tl.exp(k) - 1
-        if kl_coef != 0:
-            loss += kl_coef * (growth - k)
-            slope += kl_coef * (growth if KL_TO_OLD else -growth)
-        tl.store(out + 2, loss)
-        tl.store(out + 3, slope)
-        tl.store(out + 4, growth - k if teacher_logprobs is None else gap)
-        tl.store(out + 5, clipped.to(tl.float32))
-
     if gradient is not None:
         target = gradient + index * vocab
-        _write_gradient(row, target, excluded, vocab, coldness, token, token_logit, logprob, _GAIN, BLOCK)
+        _write_gradient(
+            row, target, excluded, vocab, coldness, softcap, token, token_logit, logprob, _GAIN, None, None, BLOCK
+        )
 
 
 @triton.jit(do_not_specialize=["rollout_rows", "length"], do_not_specialize_on_alignment=["positions"])
@@ -229,8 +176,11 @@ def gradient_kernel(
     vocab: tl.constexpr,
     length: tl.tensor,
     coldness: tl.tensor,
+    softcap: tl.tensor,
     logprobs: tl.tensor,
     factors: tl.tensor,
+    entropies: tl.tensor,
+    entropy_factors: tl.tensor,
     gradient: tl.tensor,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -238,11 +188,27 @@ def gradient_kernel(
     position = tl.load(positions + tl.program_id(0))
     row, index = _row_of(logits, rollout_rows, rollout_rest, row_stride, position, vocab, length, CHUNK)
     token = tl.load(token_ids + position).to(tl.int32)
-    token_logit = tl.load(row + token).to(tl.float32)
+    token_logit = _capped(tl.load(row + token), softcap)
     logprob = tl.load(logprobs + position)
     factor = tl.load(factors + position)
     target = gradient + index * vocab
-    _write_gradient(row, target, excluded, vocab, coldness, token, token_logit, logprob, factor, BLOCK)
+    entropy = None if entropies is None else tl.load(entropies + position)
+    entropy_factor = None if entropies is None else tl.load(entropy_factors + position)
+    _write_gradient(
+        row,
+        target,
+        excluded,
+        vocab,
+        coldness,
+        softcap,
+        token,
+        token_logit,
+        logprob,
+        factor,
+        entropy,
+        entropy_factor,
+        BLOCK,
+    )
 
 
 @triton.jit(do_not_specialize=["rollout_rows", "length"], do_not_specialize_on_alignment=["positions"])
@@ -276,8 +242,8 @@ def divergence_kernel(
     teacher_top, teacher_mass, unused = _empty_lanes(BLOCK)
     gap_sum = tl.zeros([BLOCK], tl.float32)
     for start in range(0, vocab, BLOCK):
-        student = _load_logits(row, start + tl.arange(0, BLOCK), excluded, vocab)
-        teacher = _load_logits(teacher_row, start + tl.arange(0, BLOCK), excluded, teacher_vocab)
+        student = _load_logits(row, start + tl.arange(0, BLOCK), excluded, vocab, None)
+        teacher = _load_logits(teacher_row, start + tl.arange(0, BLOCK), excluded, teacher_vocab, None)
         top, mass, moment, past, new = _absorb(top, mass, moment, student, coldness)
         teacher_top, teacher_mass, _moment, _past, _new = _absorb(teacher_top, teacher_mass, unused, teacher, 1.0)
         gaps = (student - token_logit) * coldness - (teacher - teacher_token_logit)
@@ -290,8 +256,8 @@ def divergence_kernel(
     excess = tl.zeros([BLOCK], tl.float32)
     for done in range(0, vocab, BLOCK):
         columns = (vocab - 1) // BLOCK * BLOCK - done + tl.arange(0, BLOCK)
-        student = _load_logits(row, columns, excluded, vocab)
-        teacher = _load_logits(teacher_row, columns, excluded, teacher_vocab) - teacher_token_logit
+        student = _load_logits(row, columns, excluded, vocab, None)
+        teacher = _load_logits(teacher_row, columns, excluded, teacher_vocab, None) - teacher_token_logit
         relative = (student - token_logit) * coldness
         p = tl.exp(relative + logprob)
         v = tl.where(student == _FLOOR, 0.0, relative - teacher - mean_gap)

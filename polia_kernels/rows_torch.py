@@ -1,8 +1,8 @@
 """The row step on a CPU: the PyTorch twin of `rows_triton`.
 
 `positions` [N] names the tokens to work on, as `b * T + t`. `logits` is either a chunk [N, V] with one row
-per position, or the whole batch [B, T, V], which is left unchanged. `gradient` has the shape of `logits`
-and is contiguous; for a chunk it may be `logits` itself.
+per position, whose excluded columns may be overwritten, or the whole batch [B, T, V], which is left unchanged.
+`gradient` has the shape of `logits` and is contiguous; for a chunk it may be `logits` itself.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .tokens import GAIN, SERIES_RANGE, Scores, Surrogate, Targets
+from .tokens import GAIN, SERIES_RANGE, RowFactors, Scores, Surrogate, Targets
 
 # Rows are taken a few at a time, so that all sweeps after the first hit the cache.
 _BLOCK_ELEMENTS = 1 << 19
@@ -19,43 +19,36 @@ _BLOCK_ELEMENTS = 1 << 19
 _LOWEST_EXPONENT = -60.0
 
 
-def score_rows(
-    logits: Tensor,
-    positions: Tensor,
-    targets: Targets,
-    surrogate: Surrogate | None,
-    scores: Tensor,
-    gradient: Tensor | None,
-) -> None:
-    """Fills `scores` [B, T, 6] at the positions, and `gradient` with GAIN * (one_hot - softmax)."""
-    logprobs, entropies = logits.new_empty((2, len(positions)), dtype=torch.float32)
+def score_rows(logits: Tensor, positions: Tensor, targets: Targets, scores: Tensor, gradient: Tensor | None) -> None:
+    """Fills the log-prob and entropy of `scores` [B, T, 6], and `gradient` with GAIN * (one_hot - softmax)."""
+    fields = logits.new_empty((len(positions), 2), dtype=torch.float32)
     for block, rows, tokens in _blocks(logits, positions, targets):
+        cap_slopes = _cap_slopes(rows, targets)
         rows = _tempered(rows, rows.amax(dim=1, keepdim=True), targets)
         token_logit = rows.gather(1, tokens)
         weights = _exp(rows, targets)
         mass = weights.sum(dim=1, keepdim=True)
         log_mass = mass.log()
-        logprobs[block] = (token_logit - log_mass).squeeze(1)
-        entropies[block] = (log_mass - rows.mul_(weights).sum(dim=1, keepdim=True) / mass).squeeze(1)
+        logprob, entropy = token_logit - log_mass, log_mass - rows.mul_(weights).sum(dim=1, keepdim=True) / mass
+        torch.cat([logprob, entropy], dim=1, out=fields[block])
         if gradient is not None:
-            weights.mul_(-GAIN / mass).scatter_(1, tokens, -GAIN * torch.expm1(token_logit - log_mass))
-            _store(gradient, block, positions, weights)
-
-    fields = [logprobs, entropies]
-    if surrogate is not None:
-        fields += _surrogate(logprobs, positions, surrogate)
-    scores.view(-1, len(Scores._fields))[positions, : len(fields)] = torch.stack(fields, dim=1)
+            weights.mul_(-GAIN / mass).scatter_(1, tokens, -GAIN * torch.expm1(logprob))
+            _store(gradient, block, positions, weights, cap_slopes)
+    scores.view(-1, len(Scores._fields))[positions, :2] = fields
 
 
-def gradient_rows(
-    logits: Tensor, positions: Tensor, targets: Targets, logprobs: Tensor, factors: Tensor, gradient: Tensor
-) -> None:
-    """Fills `gradient` with factor * (one_hot - softmax), given known `logprobs` and `factors` [B, T]."""
+def gradient_rows(logits: Tensor, positions: Tensor, targets: Targets, factors: RowFactors, gradient: Tensor) -> None:
+    """Fills `gradient`, for tokens that have been scored already."""
     for block, rows, tokens in _blocks(logits, positions, targets):
-        logprob, factor = (values.take(positions[block, None]) for values in (logprobs, factors))
-        softmax = _exp(_tempered(rows, rows.gather(1, tokens), targets).add_(logprob), targets)
-        softmax.mul_(-factor).scatter_(1, tokens, -factor * torch.expm1(logprob))
-        _store(gradient, block, positions, softmax)
+        own = positions[block, None]
+        logprob, factor = factors.logprob.take(own), factors.logprob_factor.take(own)
+        cap_slopes = _cap_slopes(rows, targets)
+        log_softmax = _tempered(rows, rows.gather(1, tokens), targets).add_(logprob)
+        values, spread = _exp(log_softmax, targets), None
+        if factors.entropy is not None and factors.entropy_factor is not None:
+            spread = log_softmax.add_(factors.entropy.take(own)).mul_(values).mul_(factors.entropy_factor.take(own))
+        values.mul_(-factor).scatter_(1, tokens, -factor * torch.expm1(logprob))
+        _store(gradient, block, positions, values if spread is None else values.sub_(spread), cap_slopes)
 
 
 def divergence_rows(
@@ -100,21 +93,94 @@ def divergence_rows(
     scores.view(-1, len(Scores._fields))[positions, :5] = torch.stack([logprob, entropy, gate * kl, gate, kl], dim=1)
 
 
+def surrogate_rows(positions: Tensor, scores: Tensor, rollout_log_ratios: Tensor | None, surrogate: Surrogate) -> None:
+    """From the log-prob and entropy in `scores`, fills the rest. `rollout_log_ratios` [B] replace the tokens' own."""
+    table = scores.view(-1, len(Scores._fields))
+    logprobs, entropies = table[positions, :2].unbind(1)
+    advantage = surrogate.advantages.take(positions) + _span_bonus(positions, surrogate)
+    gap = None
+    if surrogate.teacher_logprobs is not None:
+        gap = logprobs - surrogate.teacher_logprobs.take(positions)
+        advantage = -advantage * gap.clamp(-surrogate.gap_clip, surrogate.gap_clip)
+    old, own_log_ratio = logprobs, torch.zeros_like(logprobs)
+    if surrogate.old_logprobs is not None:
+        old = surrogate.old_logprobs.take(positions)
+        own_log_ratio = logprobs - old
+    log_ratio = own_log_ratio if rollout_log_ratios is None else rollout_log_ratios[positions // scores.shape[1]]
+
+    limit, clip_weight = surrogate.log_ratio_clip, bool(surrogate.clip_weight)
+    ratio = torch.where(advantage == 0, 1.0, log_ratio.clamp(-limit, limit).exp())
+    lowest = torch.where((advantage > 0) & (not clip_weight), 0.0, 1 - surrogate.clip_low)
+    highest = torch.where((advantage > 0) | clip_weight, 1 + surrogate.clip_high, surrogate.dual_clip)
+    clipped = (ratio < lowest) | (ratio > highest) | (log_ratio.abs() > limit)
+    loss = -advantage * ratio.clamp(lowest, highest)
+    if surrogate.sampler_logprobs is not None:
+        sampler = surrogate.sampler_logprobs.take(positions)
+        loss = loss * torch.where(sampler.isnan(), 1.0, (old - sampler).exp().clamp_max(surrogate.importance_cap))
+    if surrogate.importance_weights is not None:
+        loss = loss * surrogate.importance_weights.take(positions)
+    loss, slope = (loss * logprobs, loss) if clip_weight else (loss, torch.where(clipped, 0.0, loss))
+
+    k = own_log_ratio if surrogate.kl_to_old else torch.zeros_like(logprobs)
+    if surrogate.ref_logprobs is not None:
+        k = surrogate.ref_logprobs.take(positions) - logprobs
+    growth = torch.expm1(k)
+    kl, kl_slope = growth - k, growth if surrogate.kl_to_old else -growth
+    if surrogate.kl_times_ratio:
+        kl, kl_slope = kl * own_log_ratio.exp(), (kl + kl_slope) * own_log_ratio.exp()
+    if surrogate.kl_coef != 0:
+        loss, slope = loss + surrogate.kl_coef * kl, slope + surrogate.kl_coef * kl_slope
+    loss = loss - surrogate.entropy_coef * entropies
+    table[positions, 2:] = torch.stack([loss, slope, kl if gap is None else gap, clipped.float()], dim=1)
+
+
+def column_masses(gradient: Tensor, slopes: Tensor) -> Tensor:
+    """fp32 [V]: each column's sum of `|slopes * gradient|`, for `gradient` [N, V] and `slopes` [N]."""
+    masses, size = slopes.new_zeros(gradient.shape[1]), _block_rows(gradient)
+    for rows, weights in zip(gradient.split(size), slopes.abs().split(size), strict=True):
+        torch.addmv(masses, rows.abs().T, weights, out=masses)
+    return masses
+
+
+def gather_columns(gradient: Tensor, columns: Tensor) -> Tensor:
+    """[N, V] -> [N, k]."""
+    return gradient.index_select(1, columns)
+
+
+def scale_rows(gradient: Tensor, factors: Tensor, out: Tensor) -> None:
+    """`out = gradient * factors`, rounded once. `factors` is a scalar or [..., 1]; `out` may be `gradient`."""
+    if factors.dim() == 0 and factors == 1:
+        out.copy_(gradient)
+        return
+    # A CPU converts whole operands before it multiplies, so it takes a few rows at a time.
+    count = gradient.shape[:-1].numel()
+    matrices = (tensor.reshape(count, gradient.shape[-1]) for tensor in (gradient, out))
+    scales = factors.expand(*gradient.shape[:-1], 1).reshape(count, 1)
+    for rows, into, scale in zip(*(matrix.split(1024) for matrix in (*matrices, scales)), strict=True):
+        torch.mul(rows, scale, out=into)
+
+
+def _block_rows(matrix: Tensor) -> int:
+    return max(2, _BLOCK_ELEMENTS // matrix.shape[-1])
+
+
 def _blocks(logits: Tensor, positions: Tensor, targets: Targets) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yields a slice of the positions, fp32 logits [n, V] that may be overwritten, and token ids [n, 1]."""
-    size = max(2, _BLOCK_ELEMENTS // logits.shape[-1])
+    """Yields a slice of the positions, fp32 logits [n, V], and token ids [n, 1]."""
+    size = _block_rows(logits)
     for start in range(0, len(positions), size):
         block = slice(start, start + size)
         own = positions[block]
         rows = logits[block] if logits.dim() == 2 else logits[own // logits.shape[1], own % logits.shape[1]]
         rows = rows.float()
+        if targets.softcap is not None:
+            rows = (rows / targets.softcap).tanh_().mul_(targets.softcap)
         if targets.excluded_ids is not None:
             rows.index_fill_(1, targets.excluded_ids, -torch.inf)
         yield block, rows, targets.token_ids.take(own[:, None])
 
 
 def _tempered(rows: Tensor, origin: Tensor, targets: Targets) -> Tensor:
-    rows.sub_(origin)
+    rows = rows - origin
     return rows if targets.temperature == 1 else rows.div_(targets.temperature)
 
 
@@ -126,47 +192,18 @@ def _without_excluded(values: Tensor, targets: Targets) -> Tensor:
     return values if targets.excluded_ids is None else values.index_fill_(1, targets.excluded_ids, 0.0)
 
 
-def _store(gradient: Tensor, block: slice, positions: Tensor, rows: Tensor) -> None:
+def _cap_slopes(capped: Tensor, targets: Targets) -> Tensor | None:
+    """d capped logit / d logit."""
+    return None if targets.softcap is None else (1 - (capped / targets.softcap).square_()).clamp_min_(0)
+
+
+def _store(gradient: Tensor, block: slice, positions: Tensor, rows: Tensor, cap_slopes: Tensor | None) -> None:
+    if cap_slopes is not None:
+        rows.mul_(cap_slopes)
     if gradient.dim() == 2:
         gradient[block] = rows
     else:
         gradient.flatten(0, 1).index_copy_(0, positions[block], rows.to(gradient.dtype))
-
-
-def _surrogate(logprobs: Tensor, positions: Tensor, surrogate: Surrogate) -> list[Tensor]:
-    """The loss, its slope, the KL estimate and whether the ratio was clipped, each [N]."""
-    advantage = surrogate.advantages.take(positions) + _span_bonus(positions, surrogate)
-    gap = None
-    if surrogate.teacher_logprobs is not None:
-        gap = logprobs - surrogate.teacher_logprobs.take(positions)
-        advantage = -advantage * gap.clamp(-surrogate.gap_clip, surrogate.gap_clip)
-    log_ratio = torch.zeros_like(logprobs)
-    if surrogate.old_logprobs is not None:
-        log_ratio = logprobs - surrogate.old_logprobs.take(positions)
-    limit = surrogate.log_ratio_clip
-    ratio = torch.where(advantage == 0, 1.0, log_ratio.clamp(-limit, limit).exp())
-    lowest = torch.where(advantage > 0, 0.0, 1 - surrogate.clip_low)
-    highest = torch.where(advantage > 0, 1 + surrogate.clip_high, surrogate.dual_clip)
-    clipped = (ratio < lowest) | (ratio > highest) | (log_ratio.abs() > limit)
-    loss = -advantage * ratio.clamp(lowest, highest)
-    if surrogate.sampler_logprobs is not None:
-        old = logprobs if surrogate.old_logprobs is None else surrogate.old_logprobs.take(positions)
-        sampler = surrogate.sampler_logprobs.take(positions)
-        loss = loss * torch.where(sampler.isnan(), 1.0, (old - sampler).exp().clamp_max(surrogate.importance_cap))
-    if surrogate.importance_weights is not None:
-        loss = loss * surrogate.importance_weights.take(positions)
-    slope = torch.where(clipped, 0.0, loss)
-
-    k = torch.zeros_like(logprobs)
-    if surrogate.kl_to_old:
-        k = log_ratio
-    elif surrogate.ref_logprobs is not None:
-        k = surrogate.ref_logprobs.take(positions) - logprobs
-    growth = torch.expm1(k)
-    if surrogate.kl_coef != 0:
-        loss = loss + surrogate.kl_coef * (growth - k)
-        slope = slope + surrogate.kl_coef * (growth if surrogate.kl_to_old else -growth)
-    return [loss, slope, growth - k if gap is None else gap, clipped.float()]
 
 
 def _span_bonus(positions: Tensor, surrogate: Surrogate) -> Tensor:

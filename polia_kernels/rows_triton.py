@@ -4,29 +4,25 @@ import torch
 import triton
 from torch import Tensor
 
+from .matrix_kernels import column_mass_kernel, gather_columns_kernel, scale_kernel
 from .row_kernels import divergence_kernel, gradient_kernel, score_kernel
-from .tokens import Surrogate, Targets, excluded_columns
+from .surrogate_kernel import surrogate_kernel
+from .tokens import RowFactors, Surrogate, Targets, excluded_columns
 
 _BLOCK = 4096
 _WARPS = 16
+_TILE = 128
+# Enough to fill a GPU, and few enough to cost nothing where they all return at once.
+_SCALE_PROGRAMS = 4096
 
 
-def score_rows(
-    logits: Tensor,
-    positions: Tensor,
-    targets: Targets,
-    surrogate: Surrogate | None,
-    scores: Tensor,
-    gradient: Tensor | None,
-) -> None:
-    objective = surrogate or (None,) * len(Surrogate._fields)
-    _launch(score_kernel, logits, positions, targets, scores, gradient, *objective)
+def score_rows(logits: Tensor, positions: Tensor, targets: Targets, scores: Tensor, gradient: Tensor | None) -> None:
+    _launch(score_kernel, logits, positions, targets, targets.softcap, scores, gradient)
 
 
-def gradient_rows(
-    logits: Tensor, positions: Tensor, targets: Targets, logprobs: Tensor, factors: Tensor, gradient: Tensor
-) -> None:
-    _launch(gradient_kernel, logits, positions, targets, logprobs, factors, gradient)
+def gradient_rows(logits: Tensor, positions: Tensor, targets: Targets, factors: RowFactors, gradient: Tensor) -> None:
+    fields = (None if field is None else field.contiguous() for field in factors)
+    _launch(gradient_kernel, logits, positions, targets, targets.softcap, *fields, gradient)
 
 
 def divergence_rows(
@@ -40,6 +36,42 @@ def divergence_rows(
 ) -> None:
     teacher_vocab = teacher_logits.shape[1]
     _launch(divergence_kernel, logits, positions, targets, teacher_logits, teacher_vocab, gates, scores, gradient)
+
+
+def surrogate_rows(positions: Tensor, scores: Tensor, rollout_log_ratios: Tensor | None, surrogate: Surrogate) -> None:
+    if len(positions) > 0:
+        with torch.cuda.device_of(scores):
+            arguments = positions, scores.shape[1], scores, rollout_log_ratios, *surrogate
+            surrogate_kernel[(len(positions),)](*arguments, num_warps=1)
+
+
+def column_masses(gradient: Tensor, slopes: Tensor) -> Tensor:
+    count, vocab = gradient.shape
+    masses = slopes.new_empty(vocab)
+    with torch.cuda.device_of(gradient):
+        column_mass_kernel[(-(-vocab // _TILE),)](
+            gradient, gradient.stride(0), count, slopes, masses, VOCAB=vocab, ROWS=32, COLUMNS=_TILE
+        )
+    return masses
+
+
+def gather_columns(gradient: Tensor, columns: Tensor) -> Tensor:
+    count, width = len(gradient), len(columns)
+    kept = gradient.new_empty((count, width))
+    with torch.cuda.device_of(gradient):
+        gather_columns_kernel[(-(-count // 16), -(-width // _TILE))](
+            gradient, gradient.stride(0), count, columns, width, kept, ROWS=16, COLUMNS=_TILE
+        )
+    return kept
+
+
+def scale_rows(gradient: Tensor, factors: Tensor, out: Tensor) -> None:
+    if factors.dim() > 0 or out is not gradient:
+        torch.mul(gradient, factors, out=out)
+        return
+    count = gradient.numel()
+    with torch.cuda.device_of(gradient):
+        scale_kernel[(min(-(-count // _BLOCK), _SCALE_PROGRAMS),)](gradient, factors, COUNT=count, BLOCK=_BLOCK)
 
 
 def _launch(kernel: triton.JITFunction, logits: Tensor, positions: Tensor, targets: Targets, *rest: object) -> None:

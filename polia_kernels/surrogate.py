@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from .checks import check_tensor
+from .head import row_step
 from .objective import DistillObjective, PolicyObjective, Spans
-from .tokens import Surrogate, raise_first
+from .tokens import Scores, Surrogate, raise_first
 
 # A custom op takes no records, so a surrogate crosses into one as its tensors and its numbers, in order.
 FlatSurrogate = tuple[list[Tensor | None], list[float]]
 
 _NO_CLIP = float("inf")
 _DISTILL_LOG_RATIO_CLIP = 20.0
+_NO_EXTRAS = (0,) * 6  # no KL term, no entropy bonus, and every switch off
 
 
 def per_token(name: str, values: Tensor | None, mask: Tensor, *, or_per_rollout: bool = False) -> Tensor | None:
@@ -60,8 +62,11 @@ def policy_surrogate(
         check_tensor("spans.stop", stop, "integer", (row.shape[0],), mask.device)
         check_tensor("spans.value", value, "number", (row.shape[0],), mask.device)
         tensors += [row.long(), start.long(), stop.long(), value.detach().float()]
-    clips = objective.clip_low, objective.clip_high, _NO_CLIP, _NO_CLIP, _NO_CLIP
-    return tensors, [float(number) for number in (*clips, objective.importance_cap, objective.kl_coef, kl_to_old)]
+    clips = objective.clip_low, objective.clip_high, objective.dual_clip, _NO_CLIP, _NO_CLIP, objective.importance_cap
+    # With no old log-probs every ratio is 1, at either level.
+    sequence_ratio = objective.ratio_level == "sequence" and old_logprobs is not None
+    switches = kl_to_old, objective.kl_times_ratio, objective.clipping == "weight", sequence_ratio
+    return tensors, [float(number) for number in (*clips, objective.kl_coef, objective.entropy_coef, *switches)]
 
 
 def distill_surrogate(
@@ -81,7 +86,7 @@ def distill_surrogate(
         *_importance(mask, sampler_logprobs, importance_weights),
     ]
     clips = objective.clip_low, objective.clip_high, objective.dual_clip, _DISTILL_LOG_RATIO_CLIP, objective.gap_clip
-    return tensors, [float(number) for number in (*clips, objective.importance_cap, 0, False)]
+    return tensors, [float(number) for number in (*clips, objective.importance_cap, *_NO_EXTRAS)]
 
 
 def _importance(mask: Tensor, sampler_logprobs: Tensor | None, weights: Tensor | None) -> list[Tensor | None]:
@@ -94,7 +99,7 @@ def build_surrogate(tensors: Sequence[Tensor | None], numbers: Sequence[float]) 
     assert advantages is not None
     spans = [tensor for tensor in tensors[6:] if tensor is not None and len(tensor) > 0]
     indexed = _index_spans(Spans(*spans), *advantages.shape) if spans else (None, None, None)
-    return Surrogate._make([*tensors[:6], *indexed, *numbers[:-1], bool(numbers[-1])])
+    return Surrogate._make([*tensors[:6], *indexed, *numbers])
 
 
 def _index_spans(spans: Spans, rollouts: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -110,9 +115,18 @@ def _index_spans(spans: Spans, rollouts: int, length: int) -> tuple[Tensor, Tens
     return offsets, torch.stack([start, stop], dim=1)[order], value[order]
 
 
+def apply_surrogate(surrogate: Surrogate, positions: Tensor, mask: Tensor, scores: Tensor) -> None:
+    """Completes `scores` at the positions. A sequence-level ratio reads the log-probs of their whole rollouts."""
+    rollout_log_ratios = None
+    if surrogate.sequence_ratio and surrogate.old_logprobs is not None:
+        log_ratios = torch.where(mask, Scores.of(scores).logprob - surrogate.old_logprobs, 0.0)
+        rollout_log_ratios = log_ratios.sum(dim=1) / mask.sum(dim=1)
+    row_step(scores).surrogate_rows(positions, scores, rollout_log_ratios, surrogate)
+
+
 def may_have_gradient(surrogate: Surrogate, mask: Tensor) -> Tensor:
     """[B, T] bool: false where the slope is known to be zero before any logit is computed."""
-    if surrogate.kl_coef != 0:
+    if surrogate.kl_coef != 0 or surrogate.entropy_coef != 0:
         return mask
     moving = surrogate.advantages != 0
     if surrogate.span_offsets is not None and surrogate.span_values is not None:

@@ -13,6 +13,8 @@ from .checks import check_tensor
 GAIN = 256.0
 # Below this size, exp(-v) - 1 + v is taken from its series.
 SERIES_RANGE = 0.35
+# Stands in for a logit of -inf, which would turn differences and products into NaN.
+FLOOR = -1e30
 
 ExcludedIds = Tensor | Sequence[int] | None
 
@@ -24,6 +26,7 @@ class Targets(NamedTuple):
     mask: Tensor  # [B, T] bool
     excluded_ids: Tensor | None  # [E] int64
     temperature: float
+    softcap: float | None  # logits become softcap * tanh(logit / softcap), before the temperature
 
 
 class Surrogate(NamedTuple):
@@ -45,7 +48,12 @@ class Surrogate(NamedTuple):
     gap_clip: float
     importance_cap: float
     kl_coef: float
-    kl_to_old: bool
+    entropy_coef: float
+    # Switches, as 0 or 1.
+    kl_to_old: float
+    kl_times_ratio: float
+    clip_weight: float
+    sequence_ratio: float
 
 
 class Scores(NamedTuple):
@@ -63,12 +71,34 @@ class Scores(NamedTuple):
         return cls(*scores.unbind(-1))
 
 
+class RowFactors(NamedTuple):
+    """A logit gradient of `logprob_factor * d logprob + entropy_factor * d entropy`. All are fp32 [B, T]."""
+
+    logprob: Tensor
+    logprob_factor: Tensor
+    entropy: Tensor | None = None
+    entropy_factor: Tensor | None = None
+
+
+def in_common_unit(
+    logprobs: Tensor, slopes: Tensor, entropies: Tensor, entropy_slopes: Tensor
+) -> tuple[Tensor, RowFactors]:
+    """Splits two slopes [B, T] into one unit, which is applied late, and factors of at most GAIN."""
+    units = torch.maximum(slopes.abs(), entropy_slopes.abs())
+    return units, RowFactors(logprobs, slopes / units * GAIN, entropies, entropy_slopes / units * GAIN)
+
+
 def zero_scores(token_ids: Tensor) -> Tensor:
     return token_ids.new_zeros((*token_ids.shape, len(Scores._fields)), dtype=torch.float32)
 
 
 def make_targets(
-    states: Tensor, token_ids: Tensor, mask: Tensor, excluded_ids: ExcludedIds, temperature: float
+    states: Tensor,
+    token_ids: Tensor,
+    mask: Tensor,
+    excluded_ids: ExcludedIds,
+    temperature: float,
+    softcap: float | None = None,
 ) -> Targets:
     """Checks the arguments against `states`, which are hidden states or logits [B, T, *]."""
     shape, device = (states.shape[0], states.shape[1]), states.device
@@ -76,12 +106,15 @@ def make_targets(
     check_tensor("mask", mask, "mask", shape, device)
     if not 0 < temperature < float("inf"):
         raise ValueError(f"temperature must be above 0, not {temperature}")
+    if softcap is not None and not 0 < softcap < float("inf"):
+        raise ValueError(f"softcap must be above 0, or None, not {softcap}")
     excluded = None
     if excluded_ids is not None and len(excluded_ids) > 0:
         excluded = excluded_ids if isinstance(excluded_ids, Tensor) else torch.tensor(excluded_ids)
         check_tensor("excluded_ids", excluded, "integer", ("E",))
         excluded = excluded.to(device, torch.int64)
-    return Targets(token_ids.long().contiguous(), mask.bool().contiguous(), excluded, float(temperature))
+    cap = None if softcap is None else float(softcap)
+    return Targets(token_ids.long().contiguous(), mask.bool().contiguous(), excluded, float(temperature), cap)
 
 
 def check_ids(targets: Targets, vocab: int) -> None:

@@ -11,7 +11,13 @@ def relative_error(actual, expected):
     return float((actual.detach().double().cpu() - expected).norm() / expected.norm())
 
 
-def log_softmax(logits, temperature=1.0, excluded_ids=None):
+def entropy(distribution):
+    return -(distribution.exp() * distribution.nan_to_num(neginf=0.0)).sum(-1)
+
+
+def log_softmax(logits, temperature=1.0, excluded_ids=None, softcap=None):
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
     logits = logits / temperature
     if excluded_ids is not None:
         logits = logits.index_fill(-1, torch.as_tensor(excluded_ids, device=logits.device), -math.inf)
@@ -31,28 +37,38 @@ def policy_loss(
     sampler_logprobs=None,
     importance_weights=None,
     denominator=None,
-    temperature=1.0,
-    excluded_ids=None,
+    **sampler,
 ):
     """Returns the loss, the log-probs and the metrics."""
-    distribution = log_softmax(logits, temperature, excluded_ids)
+    distribution = log_softmax(logits, **sampler)
     logprobs = distribution.gather(-1, token_ids[..., None])[..., 0]
     advantages = advantages.to(logits.dtype).reshape(len(mask), -1).expand(mask.shape).clone()
     for row, start, stop, value in zip(*(part.tolist() for part in spans or ()), strict=True):
         advantages[row, start:stop] += value
-    ratio = (logprobs - (logprobs.detach() if old_logprobs is None else old_logprobs)).exp()
-    plain = ratio * advantages
-    clipped = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high) * advantages
+    ratio = own_ratio = (logprobs - (logprobs.detach() if old_logprobs is None else old_logprobs)).exp()
+    if objective.ratio_level == "sequence":  # GSPO-token: the rollout's value, and the token's own gradient
+        means = torch.stack([row[keep].log().mean().nan_to_num().exp() for row, keep in zip(ratio, mask, strict=True)])
+        ratio = means.detach()[:, None] * (logprobs - logprobs.detach()).exp()
+    bounded = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
+    if objective.clipping == "weight":
+        gains, clipped = bounded.detach() * advantages * logprobs, (bounded != ratio) & (advantages != 0)
+    else:
+        gains = torch.minimum(ratio * advantages, bounded * advantages)
+        gains = torch.where(advantages < 0, torch.maximum(gains, objective.dual_clip * advantages), gains)
+        clipped = gains != ratio * advantages
     if objective.kl_target == "old":
-        kl = ratio - ratio.log() - 1
+        kl = own_ratio - own_ratio.log() - 1
     elif ref_logprobs is not None:
         kl = (ref_logprobs - logprobs).exp() - (ref_logprobs - logprobs) - 1
     else:
         kl = torch.zeros_like(ratio)
+    if objective.kl_times_ratio:
+        kl = kl * own_ratio
     importance = _importance(logprobs, old_logprobs, sampler_logprobs, importance_weights, objective)
-    losses = -importance * torch.minimum(plain, clipped) + objective.kl_coef * kl
-
-    return _summary(losses, distribution, logprobs, kl, clipped < plain, mask, objective.aggregation, denominator)
+    losses = -importance * gains + objective.kl_coef * kl
+    if objective.entropy_coef:
+        losses = losses - objective.entropy_coef * entropy(distribution)
+    return _summary(losses, distribution, logprobs, kl, clipped, mask, objective.aggregation, denominator)
 
 
 def _importance(logprobs, old_logprobs, sampler_logprobs, importance_weights, objective):
@@ -68,8 +84,7 @@ def _summary(losses, distribution, logprobs, kl, clipped, mask, aggregation, den
     total = sum(row.mean() if aggregation == "sequence_mean" else row.sum() for row in rollouts)
     if denominator is None:
         denominator = mask.sum() if aggregation == "token_mean" else len(rollouts)
-    entropy = torch.special.entr(distribution.detach().exp()).sum(-1)
-    metrics = {"entropy": entropy, "kl": kl.detach(), "clip_share": clipped.double()}
+    metrics = {"entropy": entropy(distribution.detach()), "kl": kl.detach(), "clip_share": clipped.double()}
     return total / denominator, logprobs * mask, {name: value[mask].mean() for name, value in metrics.items()}
 
 

@@ -49,7 +49,12 @@ def from_hidden(case, scale=1.0, **options):
 
 
 def from_logits(case, scale=1.0):
-    return run_loss(lambda leaves, rest: policy_loss(_logits(leaves), **rest), case, None, scale)
+    def loss(leaves, rest):
+        # A model that holds its logits has capped them itself.
+        logits, cap = _logits(leaves), rest.pop("softcap", None)
+        return policy_loss(logits if cap is None else cap * (logits / cap).tanh(), **rest)
+
+    return run_loss(loss, case, None, scale)
 
 
 def in_float64(case):

@@ -23,8 +23,10 @@ from polia_kernels import (
     linear_policy_loss,
     linear_reverse_kl,
     policy_loss,
+    projection,
     rows_triton,
 )
+from polia_kernels.tokens import Targets, flat_positions, zero_scores
 from tests.kernels.cases import make_case
 
 
@@ -52,23 +54,27 @@ class Compiler:
         self.builds[key] = {name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)} | {
             "kernel": self.kernel.__name__,
             "wide_loads": bool(re.search(r"ld\.global[.\w:]*\.v4", compiled.asm["ptx"])),
-            "aligned": bound["vocab"] % 16 == 0,
+            "aligned_rows": bound.get("vocab", 1) % 16 == 0,
+            "async_products": "wgmma.mma_async" in compiled.asm["ptx"],
+            "shared_bytes": compiled.metadata.shared,
         }
 
 
 def launch_all(lengths):
     plain = {"spans": None, "old_logprobs": None, "ref_logprobs": None, "objective": PolicyObjective()}
     to_old = {"ref_logprobs": None, "objective": PolicyObjective(kl_coef=0.1, kl_target="old")}
+    bonus = {"objective": PolicyObjective(entropy_coef=0.1, ratio_level="sequence")}
     for dtype, vocab, options in [
         (torch.bfloat16, 1024, {"excluded_ids": [0]}),
-        (torch.bfloat16, 1001, {"excluded_ids": [0]}),
+        (torch.bfloat16, 1001, {"excluded_ids": [0]} | bonus),
         (torch.float16, 1024, to_old),
         (torch.float32, 1024, plain),
     ]:
         case = make_case("cpu", dtype, vocab=vocab, lengths=lengths, **options)
         hidden, weight = case.pop("hidden").requires_grad_(), case.pop("weight")
         linear_policy_loss(hidden, weight, **case, workspace_bytes=50_000).loss.backward()
-        linear_logprobs(hidden, weight, case["token_ids"], case["mask"]).sum().backward()
+        softcap = 30.0 if dtype == torch.float16 else None
+        linear_logprobs(hidden, weight, case["token_ids"], case["mask"], softcap=softcap).sum().backward()
         tokens, gate = (case["token_ids"], case["mask"]), case["advantages"]
         linear_distill_loss(hidden, weight, *tokens, -case["mask"].float(), gate, old_logprobs=case["old_logprobs"])
         linear_reverse_kl(hidden, weight, hidden, weight, *tokens, gate, excluded_ids=case.get("excluded_ids"))
@@ -77,14 +83,35 @@ def launch_all(lengths):
         output.loss.backward(torch.tensor(torch.nan))
 
 
+def launch_matrix_kernels(rows):
+    gradient = torch.zeros(rows, 1024, dtype=torch.bfloat16)
+    rows_triton.column_masses(gradient, torch.ones(rows))
+    rows_triton.gather_columns(gradient, torch.arange(64 * rows))
+    rows_triton.scale_rows(weight := gradient[:2], torch.tensor(2.0), weight)
+
+
+def launch_projection(lengths):
+    case = make_case("cpu", torch.bfloat16, lengths=lengths, size=2048, vocab=2000)
+    targets = Targets(case["token_ids"], case["mask"], None, 1.0, None)
+    bf16_head = head.Head(case["weight"], None, torch.bfloat16)
+    bf16_head.weight = case["weight"]  # as on a GPU; a CPU upcasts it
+    for with_gradient in (True, False):
+        arguments = bf16_head, case["hidden"], flat_positions(case["mask"]).split(9), targets
+        list(projection.score_chunks(*arguments, zero_scores(case["mask"]), with_gradient=with_gradient))
+
+
 if __name__ == "__main__":
-    builds = {}
-    for name in ("score_kernel", "gradient_kernel", "divergence_kernel"):
-        setattr(
-            rows_triton, name, Compiler(getattr(rows_triton, name), GPUTarget("cuda", int(sys.argv[1]), 32), builds)
-        )
+    builds, target = {}, GPUTarget("cuda", int(sys.argv[1]), 32)
+    for module in (rows_triton, projection):
+        for name, kernel in list(vars(module).items()):
+            if isinstance(kernel, triton.JITFunction):
+                setattr(module, name, Compiler(kernel, target, builds))
     head.rows_torch = rows_triton
-    launch_all((7, 3, 0, 5))
-    first = len(builds)
-    launch_all((16, 16, 1))
-    print(json.dumps({"builds": list(builds.values()), "recompiles": len(builds) - first}))
+    counts = []
+    for lengths in [(7, 3, 0, 5), (16, 16, 1)]:
+        launch_all(lengths)
+        launch_matrix_kernels(lengths[0])
+        if target.arch == 90:
+            launch_projection(lengths)
+        counts.append(len(builds))
+    print(json.dumps({"builds": list(builds.values()), "recompiles": counts[1] - counts[0]}))

@@ -24,10 +24,14 @@ def run(*command, cwd=ROOT, **environment):
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_triton_kernels_compile_without_spills_or_recompiles(architecture):
     report = json.loads(run(sys.executable, "-m", "tests.kernels.compile_for_gpu", str(architecture)))
-    assert {build["kernel"] for build in report["builds"]} == {"score_kernel", "gradient_kernel", "divergence_kernel"}
+    expected = {"score", "gradient", "divergence", "surrogate", "column_mass", "gather_columns", "scale"}
+    expected |= {"gather", "project", "merge"} if architecture == 90 else set()
+    assert {build["kernel"].removesuffix("_kernel") for build in report["builds"]} == expected
     for build in report["builds"]:
         assert build["STACK"] == build["LOCAL"] == 0, build
-        assert build["wide_loads"] or not build["aligned"], build
+        assert build["wide_loads"] or not build["aligned_rows"], build
+        assert build["async_products"] == (build["kernel"] == "project_kernel"), build
+        assert build["shared_bytes"] <= 227 << 10, build
     assert report["recompiles"] == 0
 
 

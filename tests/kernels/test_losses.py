@@ -22,6 +22,12 @@ OPTIONS = {
     "excluded_ids": {"excluded_ids": [0, 3, 4]},
     "bias": {"bias": torch.linspace(-1, 1, 157)},
     "per_token_advantages": {"advantages": torch.linspace(-1, 2, 28).view(4, 7)},
+    "dual_clip": {"objective": PolicyObjective(dual_clip=1.1)},
+    "gspo": {"objective": PolicyObjective(0.05, 0.05, kl_coef=0.1, ratio_level="sequence", kl_times_ratio=True)},
+    "cispo": {"objective": PolicyObjective(0.1, 0.15, clipping="weight")},
+    "entropy_bonus": {"objective": PolicyObjective(entropy_coef=0.3), "excluded_ids": [1], "temperature": 0.8},
+    "entropy_alone": {"objective": PolicyObjective(entropy_coef=1e-3), "advantages": torch.zeros(4), "spans": None},
+    "softcap": {"softcap": 4.0, "excluded_ids": [1], "temperature": 0.8},
     "tied_rollouts": {"advantages": torch.tensor([0.0, 0, 1, 0]), "objective": PolicyObjective()},
 }
 
@@ -62,8 +68,9 @@ def test_fp32_matches_float64_at_a_real_vocabulary(run, device):
 
 
 @pytest.mark.parametrize("workspace_bytes", [1, 5000])
-def test_chunk_size_does_not_matter(workspace_bytes, row_device):
-    case = make_case(row_device, **OPTIONS["bias"])
+@pytest.mark.parametrize("options", ["bias", "gspo", "entropy_bonus"])
+def test_chunk_size_does_not_matter(options, workspace_bytes, row_device):
+    case = make_case(row_device, **OPTIONS[options])
     assert_agree(from_hidden(case, workspace_bytes=workspace_bytes), in_float64(case))
 
 
@@ -119,6 +126,24 @@ def test_linear_logprobs_takes_any_upstream_gradient(dtype, row_device):
     assert reference.relative_error(actual, expected) < 1e-6
     for leaf, truth in zip(ours, exact, strict=True):
         assert reference.relative_error(leaf.grad, truth.grad) < (1e-5 if dtype == torch.float32 else 5e-3)
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)], ids=["logprobs", "entropy", "both"])
+def test_the_entropy_of_linear_logprobs_is_differentiable(used, softcap, row_device):
+    case = make_case(row_device)
+    mask, options = case["mask"], {"temperature": 0.8, "excluded_ids": [1, 2], "softcap": softcap}
+    upstreams = torch.randn(2, *mask.shape, device=row_device) * (torch.rand(2, *mask.shape, device=row_device) > 0.3)
+    ours = [case[name].clone().requires_grad_() for name in ("hidden", "weight")]
+    exact = [leaf.detach().double().requires_grad_() for leaf in ours]
+    actual = linear_logprobs(*ours, case["token_ids"], mask, with_entropy=True, workspace_bytes=9000, **options)
+    distribution = reference.log_softmax(torch.nn.functional.linear(*exact), **options)
+    expected = distribution.gather(-1, case["token_ids"][..., None])[..., 0], reference.entropy(distribution)
+    expected = [value * mask for value in expected]
+    for outputs in (actual, expected):
+        sum((outputs[index] * upstreams[index]).sum() for index in used).backward()
+    for value, truth in zip([*actual, *(x.grad for x in ours)], [*expected, *(x.grad for x in exact)], strict=True):
+        assert reference.relative_error(value, truth) < 1e-5
 
 
 @pytest.mark.parametrize("garbage", [math.nan, -math.inf, 200.0])
@@ -216,10 +241,14 @@ def test_a_kept_graph_gives_the_same_gradient_again(device):
 
 @pytest.mark.parametrize("name", ["linear_logprobs", "linear_policy_loss", "policy_loss"])
 def test_each_runs_under_compile_in_one_graph(name, device):
-    case = make_case(device, excluded_ids=[0, 1])
+    objective = PolicyObjective(kl_coef=0.05, entropy_coef=0.1, ratio_level="sequence")
+    case = make_case(device, excluded_ids=[0, 1], objective=objective)
     leaves = case.pop("hidden").requires_grad_(), case.pop("weight").requires_grad_()
+    tokens = case["token_ids"], case["mask"]
     function = {
-        "linear_logprobs": lambda h, w: linear_logprobs(h, w, case["token_ids"], case["mask"]).square().sum(),
+        "linear_logprobs": lambda h, w: (
+            linear_logprobs(h, w, *tokens).square().sum() + linear_logprobs(h, w, *tokens, with_entropy=True)[1].sum()
+        ),
         "linear_policy_loss": lambda h, w: 2 * linear_policy_loss(h, w, **case).loss,
         "policy_loss": lambda h, w: 2 * policy_loss(h @ w.T, **case).loss,
     }[name]
@@ -239,6 +268,9 @@ BAD_ARGUMENTS = [
     ("weight is torch.bfloat16", {"weight": torch.ones(157, 24, dtype=torch.bfloat16)}),
     ("sampler_logprobs must have shape", {"sampler_logprobs": torch.ones(4)}),
     ("importance_weights must have shape", {"importance_weights": torch.ones(4, 6)}),
+    ("softcap must be above 0", {"softcap": 0.0}),
+    ("gradient_tolerance must lie", {"gradient_tolerance": 1.0}),
+    ("softcap's do not", {"gradient_tolerance": 0.01, "softcap": 30.0}),
     ("temperature", {"temperature": 0.0}),
     ("needs ref_logprobs", {"ref_logprobs": None}),
     ("needs old_logprobs", {"old_logprobs": None, "objective": PolicyObjective(kl_target="old")}),
