@@ -11,7 +11,6 @@ constexpr double kCentreWeight = 0.3;
 
 struct Box {
   double x_min, y_min, x_max, y_max;
-  POLIA_HD bool is_proper() const { return x_max > x_min && y_max > y_min; }
   POLIA_HD double area() const { return (x_max - x_min) * (y_max - y_min); }
 };
 
@@ -19,11 +18,12 @@ struct ImageSize {
   double width, height;
 };
 
+// 0 or NaN where a box is empty, inverted or not finite. It has no branch: a CPU could not predict one.
 POLIA_HD inline double iou(const Box& a, const Box& b) {
-  const Box shared{larger(a.x_min, b.x_min), larger(a.y_min, b.y_min), smaller(a.x_max, b.x_max),
-                   smaller(a.y_max, b.y_max)};
-  if (!a.is_proper() || !b.is_proper() || !shared.is_proper()) return 0;
-  return shared.area() / (a.area() + b.area() - shared.area());
+  const double width = smaller(a.x_max, b.x_max) - larger(a.x_min, b.x_min);
+  const double height = smaller(a.y_max, b.y_max) - larger(a.y_min, b.y_min);
+  const double shared = positive_part(width) * positive_part(height);
+  return shared / (a.area() + b.area() - shared);
 }
 
 POLIA_HD inline double confidence(const Box& box, const Box& truth, double overlap, ImageSize image) {

@@ -18,8 +18,15 @@ class CpuBackend {
     return reinterpret_cast<T*>(scratch_.back().get());
   }
 
+  template <class T>
+  T* zeros(Index count) {
+    T* values = allocate<T>(count);
+    std::fill_n(values, count, T{});
+    return values;
+  }
+
   template <class Step>
-  void for_each(Index count, const Step& step) {
+  void for_each(Index count, const Step step) {
     for (Index i = 0; i < count; ++i) step(i);
   }
 

@@ -1,6 +1,7 @@
 // The CUDA back end; common.h describes the interface.
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cub/device/device_merge_sort.cuh>
 #include <stdexcept>
 #include <string>
@@ -11,6 +12,9 @@ namespace polia {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr std::size_t kAlignment = 256;
+// A request to the caller's allocator goes through Python and costs more than a launch, so few are made.
+constexpr std::size_t kBlockBytes = 1 << 20;
 
 void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
@@ -36,7 +40,21 @@ class CudaBackend {
 
   template <class T>
   T* allocate(Index count) {
-    return reinterpret_cast<T*>(context_.allocate(count * sizeof(T)));
+    const std::size_t bytes = (count * sizeof(T) + kAlignment - 1) / kAlignment * kAlignment;
+    if (bytes > block_end_ - unused_) {
+      const std::size_t size = std::max(bytes, kBlockBytes);
+      unused_ = context_.allocate(size);
+      block_end_ = unused_ + size;
+    }
+    unused_ += bytes;
+    return reinterpret_cast<T*>(unused_ - bytes);
+  }
+
+  template <class T>
+  T* zeros(Index count) {
+    T* values = allocate<T>(count);
+    check(cudaMemsetAsync(values, 0, count * sizeof(T), stream_));
+    return values;
   }
 
   template <class Step>
@@ -69,6 +87,7 @@ class CudaBackend {
  private:
   const CudaContext& context_;
   cudaStream_t stream_;
+  std::uintptr_t unused_ = 0, block_end_ = 0;
 };
 
 }  // namespace

@@ -5,13 +5,14 @@
 
 namespace polia {
 
-// Sets members.result(i) to the z-score of members.value(i), for each i in the range.
+// Sets members.result(i) to the z-score of members.value(i), for each i from `first` on, by
+// members.next(i), until kNone.
 // NaN stays out of the statistics and gets 0. A group with no spread gets exactly 0.
 template <class Members>
-POLIA_HD void normalize(const Members& members, Range range, Index correction, double eps) {
+POLIA_HD void normalize(const Members& members, Index first, Index correction, double eps) {
   Index count = 0;
   double sum = 0, lowest = HUGE_VAL, highest = -HUGE_VAL;
-  for (Index i = range.begin; i < range.end; ++i) {
+  for (Index i = first; i != kNone; i = members.next(i)) {
     const double value = members.value(i);
     if (is_missing(value)) continue;
     ++count;
@@ -20,17 +21,17 @@ POLIA_HD void normalize(const Members& members, Range range, Index correction, d
     highest = larger(highest, value);
   }
   if (count <= correction || !(lowest < highest)) {
-    for (Index i = range.begin; i < range.end; ++i) members.result(i) = 0;
+    for (Index i = first; i != kNone; i = members.next(i)) members.result(i) = 0;
     return;
   }
   const double mean = sum / count;
   double squares = 0;
-  for (Index i = range.begin; i < range.end; ++i) {
+  for (Index i = first; i != kNone; i = members.next(i)) {
     const double value = members.value(i);
     if (!is_missing(value)) squares += (value - mean) * (value - mean);
   }
   const double spread = sqrt(squares / (count - correction)) + eps;
-  for (Index i = range.begin; i < range.end; ++i) {
+  for (Index i = first; i != kNone; i = members.next(i)) {
     const double value = members.value(i);
     members.result(i) = is_missing(value) ? 0.f : static_cast<float>((value - mean) / spread);
   }
@@ -47,22 +48,26 @@ struct NormalizeTask {
 
 struct NormalizeGroup {
   NormalizeTask task;
-  Segments groups;
+  SortedItems groups;
 
-  POLIA_HD double value(Index rank) const { return task.values[groups.order[rank]]; }
-  POLIA_HD float& result(Index rank) const { return task.normalized[groups.order[rank]]; }
+  POLIA_HD double value(Index rank) const { return task.values[groups.item(rank)]; }
+  POLIA_HD float& result(Index rank) const { return task.normalized[groups.item(rank)]; }
+
+  POLIA_HD Index next(Index rank) const {
+    return rank + 1 < groups.count && groups.key_at(rank + 1) == groups.key_at(rank) ? rank + 1 : kNone;
+  }
 
   // The first member of a group does the work for all of it.
   POLIA_HD void operator()(Index rank) const {
-    const Index id = groups.key_at(rank);
-    if (rank > 0 && groups.key_at(rank - 1) == id) return;
-    normalize(*this, groups.starting_at(rank, id), task.correction, task.eps);
+    if (rank > 0 && groups.key_at(rank - 1) == groups.key_at(rank)) return;
+    normalize(*this, rank, task.correction, task.eps);
   }
 };
 
 template <class Backend>
 void run(Backend& backend, const NormalizeTask& task) {
-  backend.for_each(task.count, NormalizeGroup{task, segment_by(backend, task.group_ids, task.count)});
+  const Index* order = backend.sorted_indices(task.count, ByKey{task.group_ids});
+  backend.for_each(task.count, NormalizeGroup{task, {task.group_ids, order, task.count}});
 }
 
 }  // namespace polia

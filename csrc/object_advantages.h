@@ -2,14 +2,13 @@
 // matched, and normalise reward x confidence per object within each such group.
 #pragma once
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "box.h"
 #include "group_statistics.h"
 
 namespace polia {
-
-constexpr Index kUnmatched = -1;
 
 struct ObjectTask {
   Index box_count, object_count, rollout_count, prompt_count;
@@ -21,76 +20,53 @@ struct ObjectTask {
   const double* rewards;         // [rollouts]
   const Index* group_ids;        // [rollouts]
   double eps;
-  Index* object;         // [boxes], written
+  Index* object;         // [boxes], written; kNone where unmatched
   double* confidence;    // [boxes], written
   float* advantage;      // [boxes], written
   Index* object_groups;  // [prompts], written
 };
 
-// The matched boxes of each rollout, in the order of their objects. Two sets compare element by element.
-struct EvidenceSets {
-  Index* boxes;         // [boxes]; a rollout's matched boxes fill its range
-  Range* ranges;        // [rollouts]
-  const Index* object;  // [boxes]
-
-  POLIA_HD Index size(Index rollout) const { return ranges[rollout].size(); }
-  POLIA_HD Index box(Index rollout, Index slot) const { return boxes[ranges[rollout].begin + slot]; }
-
-  POLIA_HD Index compare(Index a, Index b) const {
-    Index difference = size(a) - size(b);
-    for (Index slot = 0; difference == 0 && slot < size(a); ++slot) {
-      difference = object[box(a, slot)] - object[box(b, slot)];
-    }
-    return difference;
-  }
+// What the host must know before it starts, so that it needs a single read. Steps only ever write 1.
+struct Findings {
+  struct Keys {
+    int stray, unsorted;
+  } box_rollout, true_group, group_ids;
+  int empty_image;
 };
 
-enum Fault { kBoxRollout = 1, kTrueGroup = 2, kGroupIds = 4, kImageSizes = 8 };
-
-// One step looks at one stretch of every input, so that the host needs a single read to know the result.
-struct FindFaults {
-  static constexpr Index kSteps = 1024;
+struct InspectInputs {
   ObjectTask task;
-  int* faults;  // [kSteps]
+  Findings* findings;
 
-  POLIA_HD static bool strays(const Index* ids, Index count, Index limit, Index step) {
-    bool found = false;
-    for (Index i = step; i < count; i += kSteps) found |= ids[i] < 0 || ids[i] >= limit;
-    return found;
+  // Whether keys[i] exists and is in range.
+  POLIA_HD static bool inspect(const Index* keys, Index count, Index limit, Index i, Findings::Keys& found) {
+    if (i >= count) return false;
+    if (i > 0 && keys[i] < keys[i - 1]) found.unsorted = 1;
+    if (keys[i] >= 0 && keys[i] < limit) return true;
+    found.stray = 1;
+    return false;
   }
 
-  POLIA_HD void operator()(Index step) const {
-    int found = 0;
-    if (strays(task.box_rollout, task.box_count, task.rollout_count, step)) found |= kBoxRollout;
-    if (strays(task.true_group, task.object_count, task.prompt_count, step)) found |= kTrueGroup;
-    if (strays(task.group_ids, task.rollout_count, task.prompt_count, step)) found |= kGroupIds;
-    for (Index i = step; i < task.object_count && !found; i += kSteps) {
+  POLIA_HD void operator()(Index i) const {
+    inspect(task.box_rollout, task.box_count, task.rollout_count, i, findings->box_rollout);
+    inspect(task.group_ids, task.rollout_count, task.prompt_count, i, findings->group_ids);
+    if (inspect(task.true_group, task.object_count, task.prompt_count, i, findings->true_group)) {
       const ImageSize image = task.image_sizes[task.true_group[i]];
-      if (!(image.width > 0 && image.height > 0)) found |= kImageSizes;
+      if (!(image.width > 0 && image.height > 0)) findings->empty_image = 1;
     }
-    faults[step] = found;
-  }
-};
-
-struct MergeFaults {
-  int* faults;
-  POLIA_HD void operator()(Index) const {
-    int found = 0;
-    for (Index step = 0; step < FindFaults::kSteps; ++step) found |= faults[step];
-    faults[0] = found;
   }
 };
 
 template <class Backend>
-void check_indices(Backend& backend, const ObjectTask& task) {
-  int* faults = backend.template allocate<int>(FindFaults::kSteps);
-  backend.for_each(FindFaults::kSteps, FindFaults{task, faults});
-  backend.for_each(1, MergeFaults{faults});
-  const int found = backend.read(faults);
-  if (found & kBoxRollout) throw std::invalid_argument("box_rollout holds an index outside rewards");
-  if (found & kTrueGroup) throw std::invalid_argument("true_group holds an index outside image_sizes");
-  if (found & kGroupIds) throw std::invalid_argument("group_ids holds an index outside image_sizes");
-  if (found & kImageSizes) throw std::invalid_argument("image_sizes must be positive where there are true boxes");
+Findings check_inputs(Backend& backend, const ObjectTask& task) {
+  Findings* findings = backend.template zeros<Findings>(1);
+  backend.for_each(std::max({task.box_count, task.object_count, task.rollout_count}), InspectInputs{task, findings});
+  const Findings found = backend.read(findings);
+  if (found.box_rollout.stray) throw std::invalid_argument("box_rollout holds an index outside rewards");
+  if (found.true_group.stray) throw std::invalid_argument("true_group holds an index outside image_sizes");
+  if (found.group_ids.stray) throw std::invalid_argument("group_ids holds an index outside image_sizes");
+  if (found.empty_image) throw std::invalid_argument("image_sizes must be positive where there are true boxes");
+  return found;
 }
 
 struct MatchBox {
@@ -99,65 +75,113 @@ struct MatchBox {
 
   POLIA_HD void operator()(Index box) const {
     const Index prompt = task.group_ids[task.box_rollout[box]];
-    const Range candidates = objects.find(prompt);
-    Index best = kUnmatched;
+    const Range candidates = objects.of(prompt);
+    const Box own = task.boxes[box];
+    Index best = kNone;
     double best_overlap = kMatchThreshold;
     for (Index rank = candidates.begin; rank < candidates.end; ++rank) {
-      const double overlap = iou(task.boxes[box], task.true_boxes[objects.order[rank]]);
-      if (overlap > best_overlap) {
-        best = objects.order[rank];
-        best_overlap = overlap;
-      }
+      const double overlap = iou(own, task.true_boxes[objects.item(rank)]);
+      best += (overlap > best_overlap) * (objects.item(rank) - best);
+      best_overlap = larger(best_overlap, overlap);
     }
     task.object[box] = best;
     task.advantage[box] = 0;
     task.confidence[box] =
-        best == kUnmatched ? 0 : confidence(task.boxes[box], task.true_boxes[best], best_overlap, task.image_sizes[prompt]);
+        best == kNone ? 0 : confidence(own, task.true_boxes[best], best_overlap, task.image_sizes[prompt]);
   }
 };
 
-// Puts a rollout's claims on one object side by side, the strongest first.
-struct ByClaim {
-  const Index* rollout;
-  const Index* object;
-  const double* confidence;
+// The matched boxes of each rollout, in the order of their objects. Two sets compare element by element.
+struct EvidenceSets {
+  Index* boxes;           // [boxes]; a rollout's matched boxes fill its range
+  Range* ranges;          // [rollouts]
+  std::uint64_t* hashes;  // [rollouts]
+  const Index* object;    // [boxes]
 
-  POLIA_HD bool operator()(Index a, Index b) const {
-    if (rollout[a] != rollout[b]) return rollout[a] < rollout[b];
-    if (object[a] != object[b]) return object[a] < object[b];
-    return confidence[a] > confidence[b];
+  POLIA_HD Index size(Index rollout) const { return ranges[rollout].size(); }
+  POLIA_HD Index box(Index rollout, Index slot) const { return boxes[ranges[rollout].begin + slot]; }
+
+  POLIA_HD bool equal(Index a, Index b) const {
+    bool same = hashes[a] == hashes[b] && size(a) == size(b);
+    for (Index slot = 0; same && slot < size(a); ++slot) same = object[box(a, slot)] == object[box(b, slot)];
+    return same;
   }
 };
 
+// Of a rollout's claims on one object, the strongest stays; among equals, the first.
 struct KeepStrongestClaims {
   ObjectTask task;
-  Segments claims;  // by rollout, in ByClaim's order
+  Segments claims;  // boxes by rollout; within one, by index
   EvidenceSets evidence;
 
+  POLIA_HD static std::uint64_t scramble(Index object) {
+    const std::uint64_t spread = (static_cast<std::uint64_t>(object) + 1) * 0x9E3779B97F4A7C15u;
+    return (spread ^ (spread >> 29)) * 0xBF58476D1CE4E5B9u;
+  }
+
   POLIA_HD void operator()(Index rollout) const {
-    const Range own = claims.find(rollout);
-    Index end = own.begin, taken = kUnmatched;
+    const Range own = claims.of(rollout);
+    Index* const kept = evidence.boxes + own.begin;
+    Index count = 0;
+    std::uint64_t hash = 0;
     for (Index rank = own.begin; rank < own.end; ++rank) {
-      const Index box = claims.order[rank];
-      if (task.object[box] == taken) {
-        task.object[box] = kUnmatched;
-        task.confidence[box] = 0;
+      const Index box = claims.item(rank), object = task.object[box];
+      if (object == kNone) continue;
+      Index slot = 0;
+      for (Index i = 0; i < count; ++i) slot += task.object[kept[i]] < object;
+      if (slot < count && task.object[kept[slot]] == object) {
+        const Index loser = task.confidence[box] > task.confidence[kept[slot]] ? kept[slot] : box;
+        kept[slot] += box - loser;
+        task.object[loser] = kNone;
+        task.confidence[loser] = 0;
       } else {
-        taken = task.object[box];
-        evidence.boxes[end++] = box;
+        for (Index i = count++; i > slot; --i) kept[i] = kept[i - 1];
+        kept[slot] = box;
+        hash += scramble(object);
       }
     }
-    evidence.ranges[rollout] = {own.begin, end};
+    evidence.ranges[rollout] = {own.begin, own.begin + count};
+    evidence.hashes[rollout] = hash;
   }
 };
 
-struct ByEvidence {
-  const Index* group_ids;
-  EvidenceSets evidence;
+// A rollout's place in its object group, which is a list in the order of the rollouts.
+struct Membership {
+  Index next;
+  bool is_first;
+  double reward;  // lifted by the prompt's lowest, if that is negative: else a better box would earn less
+};
 
-  POLIA_HD bool operator()(Index a, Index b) const {
-    if (group_ids[a] != group_ids[b]) return group_ids[a] < group_ids[b];
-    return evidence.compare(a, b) < 0;
+// Each prompt has its own stretch of one hash table, twice as long as it has rollouts.
+struct GroupByEvidence {
+  ObjectTask task;
+  Segments rollouts;  // by prompt
+  EvidenceSets evidence;
+  Index* table;         // [2 * rollouts]
+  Membership* members;  // [rollouts], written
+
+  POLIA_HD void operator()(Index prompt) const {
+    const Range own = rollouts.of(prompt);
+    Index* const firsts = table + 2 * own.begin;
+    const Index cells = 2 * own.size();
+    for (Index cell = 0; cell < cells; ++cell) firsts[cell] = kNone;
+    double floor = 0;
+    for (Index rank = own.begin; rank < own.end; ++rank) floor = smaller(floor, task.rewards[rollouts.item(rank)]);
+
+    Index count = 0;
+    for (Index rank = own.end - 1; rank >= own.begin; --rank) {
+      const Index rollout = rollouts.item(rank);
+      Index cell = static_cast<Index>((evidence.hashes[rollout] >> 40) * cells >> 24);
+      while (firsts[cell] != kNone && !evidence.equal(firsts[cell], rollout)) cell = cell + 1 == cells ? 0 : cell + 1;
+      if (firsts[cell] == kNone) {
+        ++count;
+      } else {
+        members[firsts[cell]].is_first = false;
+      }
+      members[rollout] = {firsts[cell], true, task.rewards[rollout] - floor};
+      firsts[cell] = rollout;
+    }
+    task.object_groups[prompt] = count;
   }
 };
 
@@ -165,53 +189,47 @@ struct ByEvidence {
 struct ObjectRewards {
   const ObjectTask& task;
   const EvidenceSets& evidence;
-  const Index* rollouts;
+  const Membership* members;
   Index slot;
-  double reward_floor;
 
-  POLIA_HD Index box(Index rank) const { return evidence.box(rollouts[rank], slot); }
-  POLIA_HD float& result(Index rank) const { return task.advantage[box(rank)]; }
-  POLIA_HD double value(Index rank) const {
-    return (task.rewards[rollouts[rank]] - reward_floor) * task.confidence[box(rank)];
+  POLIA_HD Index next(Index rollout) const { return members[rollout].next; }
+  POLIA_HD float& result(Index rollout) const { return task.advantage[evidence.box(rollout, slot)]; }
+  POLIA_HD double value(Index rollout) const {
+    return members[rollout].reward * task.confidence[evidence.box(rollout, slot)];
   }
 };
 
-struct ScorePrompt {
+// The first member of an object group does the work for all of it. A group of one keeps its zeros.
+struct ScoreObjectGroup {
   ObjectTask task;
-  Segments rollouts;  // by prompt, in ByEvidence's order
   EvidenceSets evidence;
+  const Membership* members;
 
-  POLIA_HD void operator()(Index prompt) const {
-    const Range own = rollouts.find(prompt);
-    // Under a negative reward a better box would earn less, so the prompt's rewards are lifted to 0.
-    double reward_floor = 0;
-    for (Index rank = own.begin; rank < own.end; ++rank) {
-      reward_floor = smaller(reward_floor, task.rewards[rollouts.order[rank]]);
+  POLIA_HD void operator()(Index rollout) const {
+    if (!members[rollout].is_first || members[rollout].next == kNone) return;
+    for (Index slot = 0; slot < evidence.size(rollout); ++slot) {
+      normalize(ObjectRewards{task, evidence, members, slot}, rollout, 1, task.eps);
     }
-    Index count = 0;
-    for (Range members{own.begin, own.begin}; members.begin < own.end; members.begin = members.end, ++count) {
-      const Index first = rollouts.order[members.begin];
-      while (members.end < own.end && evidence.compare(first, rollouts.order[members.end]) == 0) ++members.end;
-      for (Index slot = 0; slot < evidence.size(first); ++slot) {
-        normalize(ObjectRewards{task, evidence, rollouts.order, slot, reward_floor}, members, 1, task.eps);
-      }
-    }
-    task.object_groups[prompt] = count;
   }
 };
 
 template <class Backend>
 void run(Backend& backend, const ObjectTask& task) {
-  check_indices(backend, task);
-  backend.for_each(task.box_count, MatchBox{task, segment_by(backend, task.true_group, task.object_count)});
+  const Findings found = check_inputs(backend, task);
+  const Index boxes = task.box_count, rollouts = task.rollout_count, prompts = task.prompt_count;
+  const Segments objects = segment_by(backend, task.true_group, task.object_count, prompts, found.true_group.unsorted);
+  backend.for_each(boxes, MatchBox{task, objects});
 
-  const Index* claims = backend.sorted_indices(task.box_count, ByClaim{task.box_rollout, task.object, task.confidence});
-  const EvidenceSets evidence{backend.template allocate<Index>(task.box_count),
-                              backend.template allocate<Range>(task.rollout_count), task.object};
-  backend.for_each(task.rollout_count, KeepStrongestClaims{task, {task.box_rollout, claims, task.box_count}, evidence});
+  const Segments claims = segment_by(backend, task.box_rollout, boxes, rollouts, found.box_rollout.unsorted);
+  const EvidenceSets evidence{backend.template allocate<Index>(boxes), backend.template allocate<Range>(rollouts),
+                              backend.template allocate<std::uint64_t>(rollouts), task.object};
+  backend.for_each(rollouts, KeepStrongestClaims{task, claims, evidence});
 
-  const Index* rollouts = backend.sorted_indices(task.rollout_count, ByEvidence{task.group_ids, evidence});
-  backend.for_each(task.prompt_count, ScorePrompt{task, {task.group_ids, rollouts, task.rollout_count}, evidence});
+  const Segments groups = segment_by(backend, task.group_ids, rollouts, prompts, found.group_ids.unsorted);
+  Index* table = backend.template allocate<Index>(2 * rollouts);
+  Membership* members = backend.template allocate<Membership>(rollouts);
+  backend.for_each(prompts, GroupByEvidence{task, groups, evidence, table, members});
+  backend.for_each(rollouts, ScoreObjectGroup{task, evidence, members});
 }
 
 }  // namespace polia

@@ -6,6 +6,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from polia_kernels import PolicyObjective, linear_distill_loss, linear_logprobs, linear_policy_loss, linear_reverse_kl
 from tests.kernels.cases import make_case
+from tests.kernels.memory import peak_bytes
 
 
 def count_passes(work, case):
@@ -46,18 +47,6 @@ def test_distillation_takes_three_passes_and_the_exact_kl_four():
         count_passes(lambda: linear_distill_loss(*head, *tokens, case["ref_logprobs"], gate).loss.backward(), case) == 3
     )
     assert count_passes(lambda: linear_reverse_kl(*head, *head, *tokens, gate).loss.backward(), case) == 4
-
-
-def peak_bytes(work, device):
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        work()
-    changes = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return int(torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
