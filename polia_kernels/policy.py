@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from .checks import check_tensor
 from .fused import LossOutput, fused_loss, summarize
 from .head import check_head, row_step
+from .memory import large_empty
 from .objective import PolicyObjective, Spans, token_weights
 from .surrogate import apply_surrogate, build_surrogate, policy_surrogate
 from .tokens import ExcludedIds, RowFactors, Scores, Targets, check_ids, flat_positions, make_targets, zero_scores
@@ -132,7 +133,7 @@ def _logit_gradient(
 ) -> Tensor:
     live = slopes != 0 if entropy_slopes is None else (slopes != 0) | (entropy_slopes != 0)
     moving, still = flat_positions(live), flat_positions(~live)
-    gradient = logits.new_empty(logits.shape)
+    gradient = large_empty(logits, logits.shape, logits.dtype)
     gradient.flatten(0, 1).index_fill_(0, still, 0.0)
     targets = Targets(token_ids, live, excluded_ids, temperature, None)
     factors = RowFactors(logprobs, slopes, entropies, entropy_slopes)

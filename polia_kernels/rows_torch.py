@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from .tokens import GAIN, SERIES_RANGE, RowFactors, Scores, Surrogate, Targets
 
 # Rows are taken a few at a time, so that all sweeps after the first hit the cache.
-_BLOCK_ELEMENTS = 1 << 19
+_BLOCK_ELEMENTS = 1 << 18
 # exp() of less is lost in any sum, and would be slow to compute and to multiply.
 _LOWEST_EXPONENT = -60.0
 

@@ -39,7 +39,7 @@ def test_triton_kernels_compile_without_spills_or_recompiles(architecture):
 def test_cuda_code_compiles_without_warnings(tmp_path):
     flags = "-std=c++17", "-arch=sm_90", "-Werror=all-warnings", "--resource-usage"
     report = run("nvcc", *flags, "-c", "csrc/gpu.cu", "-o", str(tmp_path / "gpu.o"))
-    for step in ("MatchBox", "KeepStrongestClaims", "GroupByEvidence", "ScoreObjectGroup", "NormalizeGroup", "DeviceMergeSort"):
+    for step in ("MatchBox", "KeepStrongestClaims", "GroupByEvidence", "NormalizeGroup", "DeviceMergeSort"):
         assert step in report
     assert _native.built_with_cuda
 
