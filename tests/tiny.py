@@ -45,6 +45,7 @@ def _qwen(family, tokenizer):
     videos = hf.Qwen2VLVideoProcessor() if older else hf.Qwen3VLVideoProcessor()
     processor = kind(images, tokenizer, videos, chat_template=_template("<|vision_start|><|image_pad|><|vision_end|>"))
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    rope |= {} if older else {"mrope_interleaved": True}  # as in released configs; only vLLM reads it
     text = {"rope_parameters": rope} | ({} if older else {"head_dim": 16})
     vision = {"depth": 2, "num_heads": 2, "patch_size": patch}
     if family == "qwen2_vl":
@@ -84,11 +85,22 @@ def _llama_based(family, tokenizer):
     ), processor
 
 
-def make_model(family="qwen2_5_vl", device="cpu", words=(), seed=0, padding=PADDING_ROWS):
+def _widen(text):
+    """To the smallest heads that vLLM's kernels take."""
+    text.update({"num_attention_heads": 1, "head_dim": 32})
+    if "mrope_section" in text.rope_parameters:
+        text.rope_parameters["mrope_section"] = [6, 5, 5]
+    if hasattr(text, "linear_key_head_dim"):
+        text.update({"linear_key_head_dim": 128, "linear_value_head_dim": 128})
+
+
+def make_model(family="qwen2_5_vl", device="cpu", words=(), seed=0, padding=PADDING_ROWS, *, wide=False):
     torch.manual_seed(seed)
     build = _qwen if family.startswith("qwen") else _llama_based
     config, processor = build(family, make_tokenizer(list(words)))
     config.text_config.vocab_size += padding
+    if wide:
+        _widen(config.text_config)
     model = hf.AutoModelForImageTextToText.from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from transformers import PreTrainedConfig
@@ -45,13 +45,13 @@ class Family:
 
 _QWEN = Family("thousandths", _limit_patches)
 # SmolVLM has no frame of its own; this is the one that a warm start teaches it.
-_SMOLVLM = Family("thousandths", _limit_tiles, packs=True, image_axis=1, in_vllm=True)
+_SMOLVLM = Family("thousandths", _limit_tiles, packs=True, image_axis=1)
 _FAMILIES = {
     "qwen2_5_vl": Family("resized", _limit_patches, packs=True, grid_positions=True, in_vllm=True),
     "qwen3_vl": Family("thousandths", _limit_patches, packs=True, grid_positions=True, in_vllm=True),
-    "idefics3": _SMOLVLM,
+    "idefics3": replace(_SMOLVLM, in_vllm=True),
     "smolvlm": _SMOLVLM,
-    "qwen2_vl": _QWEN,
+    "qwen2_vl": replace(_QWEN, in_vllm=True),
     "qwen3_vl_moe": _QWEN,
     "qwen3_5": Family("thousandths", _limit_patches, packs=True, grid_positions=True, in_vllm=True),
     "qwen3_5_moe": _QWEN,

@@ -54,7 +54,7 @@ class VllmRollout:
             self._start()
         elif self._sleeps:
             self._engine.wake_up(tags=["weights"])
-        self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": merged_weights(self._model)})
+        self._push_weights()
         if self._sleeps:
             torch.cuda.empty_cache()
             self._engine.wake_up(tags=["kv_cache"])
@@ -66,13 +66,22 @@ class VllmRollout:
             if self._sleeps:
                 self._engine.sleep(level=2)  # drops the weights too
 
+    def _push_weights(self) -> None:
+        """All of them: after a partial push the engine is corrupt, and says nothing."""
+        try:
+            self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": merged_weights(self._model)})
+        except (KeyError, ValueError) as error:
+            raise PoliaError(
+                f"vLLM does not take this model's weights; set rollout to transformers: {error!s:.200}"
+            ) from error
+
     def _start(self) -> None:
         if VllmRollout._running is not None:
             VllmRollout._running._stop()
         # Weights cross to the engine as tensors, not as messages to another process.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # each sync warns of layers that have no weights
         from vllm import LLM
 
         logger.info("Starting vLLM.")
@@ -94,6 +103,8 @@ class VllmRollout:
                 distributed_executor_backend="uni" if settings.world_size == 1 else "external_launcher",
                 enable_prefix_caching=True,
                 mm_processor_cache_gb=0,  # an image comes back an epoch later at the earliest
+                # The processor normalises: a dummy load overwrites the constants that the engine would use.
+                mm_device_do_normalize=False,
                 limit_mm_per_prompt={"video": 0},
                 logprobs_mode="processed_logprobs",  # the default ignores temperature
                 generation_config="vllm",
