@@ -41,7 +41,7 @@ def pytest_generate_tests(metafunc):
 def rounds(case):
     if ON_GPU:
         return min(30, max(3, 80_000 // case.tokens))
-    return 7 if case.tokens <= 512 else 3 if case.tokens <= 2048 else 2
+    return 5 if case.tokens <= 512 else 2 if case.tokens <= 4096 else 1
 
 
 @lru_cache(maxsize=1)
@@ -85,6 +85,8 @@ def time_and_check(measure, benchmark, group, case, row, work, expected):
         pytest.skip(f"{row} does not fit in the memory of this {DEVICE.type} device at {case.title}")
     error = benchmark.extra_info["gradient_error"] = gradient_error(gradients, expected)
     if row == "polia, sparse":
+        if len(gradients) > 1:
+            benchmark.extra_info["columns_kept"] = float(gradients[1].any(dim=1).float().mean())
         assert error < SPARSE_TOLERANCE
     elif not ON_GPU:
         assert error < 1e-4

@@ -8,6 +8,7 @@ from .checks import check_tensor
 from .fused import LossOutput, fused_loss
 from .head import check_head
 from .objective import Aggregation, DistillObjective, token_weights
+from .sharding import unsharded
 from .surrogate import distill_surrogate
 from .tokens import ExcludedIds, make_targets
 
@@ -78,6 +79,7 @@ def linear_distill_loss(
     `teacher_logprobs` is [B, T], and `gate` is [B] or [B, T]. Other arguments are those of `linear_policy_loss`.
     The "kl" metric is the mean of `logp - teacher`.
     """
+    weight, bias = unsharded(weight), unsharded(bias)
     dtype = check_head(hidden, weight, bias, workspace_bytes)
     targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature, softcap)
     check_tensor("teacher_logprobs", teacher_logprobs, "number", ("B", "T"))
@@ -112,7 +114,9 @@ def linear_reverse_kl(
     the rows that only one head has are left out of both distributions, as `excluded_ids` are. `temperature` is
     the student's; the teacher's is 1. `token_ids` serve only for the returned log-probs.
     """
+    weight, bias = unsharded(weight), unsharded(bias)
     dtype = check_head(hidden, weight, bias, workspace_bytes)
+    teacher_weight, teacher_bias = unsharded(teacher_weight), unsharded(teacher_bias)
     teacher_dtype = check_head(teacher_hidden, teacher_weight, teacher_bias, None, prefix="teacher_")
     check_tensor("teacher_hidden", teacher_hidden, "float", (hidden.shape[0], hidden.shape[1], "H"), hidden.device)
     targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature)

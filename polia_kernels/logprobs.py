@@ -9,6 +9,7 @@ from torch import Tensor
 from .gradients import HeadGradients, empty_gradients, finish_gradients
 from .head import Chunk, Head, check_head, row_step
 from .scorer import Scorer
+from .sharding import unsharded
 from .tokens import (
     GAIN,
     ExcludedIds,
@@ -64,6 +65,7 @@ def linear_logprobs(  # type: ignore[misc]  # the overloads leave the other keyw
         workspace_bytes: the memory for one chunk of tokens; by default 3 GiB on a GPU and 512 MiB on a CPU.
         with_entropy: also return each distribution's entropy, likewise [B, T] and differentiable.
     """
+    weight, bias = unsharded(weight), unsharded(bias)
     dtype = check_head(hidden, weight, bias, workspace_bytes)
     targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature, softcap)
     logprobs, entropies = _forward(hidden, weight, bias, *targets, dtype, workspace_bytes, with_entropy)

@@ -12,6 +12,7 @@ from .fused import LossOutput, fused_loss, summarize
 from .head import check_head, row_step
 from .memory import large_empty
 from .objective import PolicyObjective, Spans, token_weights
+from .sharding import unsharded
 from .surrogate import apply_surrogate, build_surrogate, policy_surrogate
 from .tokens import ExcludedIds, RowFactors, Scores, Targets, check_ids, flat_positions, make_targets, zero_scores
 
@@ -56,6 +57,7 @@ def linear_policy_loss(
         gradient_tolerance: makes the gradients approximate and cheaper. The vocabulary's lightest columns, which
             together hold at most this share of the logit gradient's absolute sum, skip the gradient products.
     """
+    weight, bias = unsharded(weight), unsharded(bias)
     dtype = check_head(hidden, weight, bias, workspace_bytes)
     targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature, softcap)
     surrogate = policy_surrogate(
