@@ -13,7 +13,7 @@ DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A logit is NOISE * N(0, 1) - DECAY * log(rank). The two are fitted to REAL_MODEL's entropy on its own samples,
 # and to the share of its vocabulary that carries 99% of a batch's logit gradient.
-NOISE, DECAY = 5.25, 1.95
+NOISE, DECAY = 5.25, 1.92
 QUESTIONS = [
     "Describe a photograph of a busy harbour in detail.",
     "A shelf holds 17 red and 26 blue books. Nine are lent out. How many remain? Reason step by step.",
