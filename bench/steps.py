@@ -145,12 +145,21 @@ def _distinct_rewards(texts):
     return [zlib.crc32(text.encode()) / 2**32 for text in texts]
 
 
-def polia_trainer(work, processor, folder, method, parts, **settings):
+def _make_policy(work, processor, folder, vllm, dtype=torch.float32):
+    model = shapes.make_model(work.shape, processor, DEVICE, dtype)
+    if vllm:  # an engine starts from a folder
+        model.name_or_path = model.config.name_or_path = str(folder.with_name("initial"))
+        model.save_pretrained(model.name_or_path)
+        processor.save_pretrained(model.name_or_path)
+    return model
+
+
+def polia_trainer(work, processor, folder, method, parts, vllm=False, **settings):
     """`parts` is the number of micro-batches."""
     settings |= _common_settings(work, folder) | shapes.prompt_settings(work.shape, work.image_tokens)
     settings |= {"per_device_train_batch_size": work.prompts // parts, "gradient_accumulation_steps": parts}
-    settings |= {"group_size": work.group_size}
-    model, row = shapes.make_model(work.shape, processor, DEVICE), work.row(processor)
+    settings |= {"group_size": work.group_size} | ({"rollout": "vllm"} if vllm else {})
+    model, row = _make_policy(work, processor, folder, vllm), work.row(processor)
     rows = [{"question": row.question, "image": row.images[0], "boxes": row.boxes}] * work.prompts * work.steps
     if method == "grpo":
 
@@ -167,7 +176,7 @@ def polia_trainer(work, processor, folder, method, parts, **settings):
     return trainer, StepClock()
 
 
-def trl_trainer(work, processor, folder, method, parts, weights=torch.float32, **settings):
+def trl_trainer(work, processor, folder, method, parts, vllm=False, weights=torch.float32, **settings):
     import datasets
     import trl
 
@@ -175,19 +184,19 @@ def trl_trainer(work, processor, folder, method, parts, weights=torch.float32, *
     settings |= {"per_device_train_batch_size": work.rollouts // parts, "gradient_accumulation_steps": parts}
     # Each of these is faster than TRL's default.
     settings |= {"gradient_checkpointing": False, "pad_to_multiple_of": None}
-    settings |= {"generation_kwargs": {"min_new_tokens": work.completion_tokens}}
+    settings |= {"generation_kwargs": {"ignore_eos": True} if vllm else {"min_new_tokens": work.completion_tokens}}
+    if vllm:
+        length = work.prompt_tokens + work.completion_tokens
+        settings |= {"use_vllm": True, "vllm_max_model_length": 2 * length, "vllm_gpu_memory_utilization": 0.2}
     row = work.row(processor)
     examples = {"prompt": [[{"role": "user", "content": row.question}]], "image": [row.images[0]]}
     # The distillation trainer has no groups, so it gets each prompt once for each rollout.
     count = (work.prompts if method == "grpo" else work.rollouts) * work.steps
     shared = {"train_dataset": datasets.Dataset.from_dict(examples).select([0] * count), "processing_class": processor}
 
-    def make_model(dtype, seed):
-        model = shapes.make_model(work.shape, processor, DEVICE, dtype, seed)
-        # In place of the flash-attn package, without which the tower would make one call for each window.
-        batch_tower_windows(model)
-        return model
-
+    policy = _make_policy(work, processor, folder, vllm, weights)
+    # In place of the flash-attn package, without which the tower would make one call for each window.
+    batch_tower_windows(policy)
     clock = StepClock()
     if method == "grpo":
 
@@ -195,11 +204,12 @@ def trl_trainer(work, processor, folder, method, parts, weights=torch.float32, *
             return _distinct_rewards(completion[0]["content"] for completion in completions)
 
         config = trl.GRPOConfig(num_generations=work.group_size, beta=0.0, loss_type="grpo", **settings)
-        trainer = trl.GRPOTrainer(make_model(weights, 0), reward, config, **shared)
+        trainer = trl.GRPOTrainer(policy, reward, config, **shared)
     else:
-        teacher = make_model(COMPUTE_DTYPE, 1)
+        teacher = shapes.make_model(work.shape, processor, DEVICE, COMPUTE_DTYPE, seed=1)
+        batch_tower_windows(teacher)
         config = trl.DistillationConfig(beta=1.0, **settings)
-        trainer = trl.DistillationTrainer(make_model(weights, 0), teacher, config, **shared)
+        trainer = trl.DistillationTrainer(policy, teacher, config, **shared)
         clock.time_calls(trainer, "_get_last_hidden_state", "teacher", when=lambda model, *_: model is teacher)
     clock.time_calls(trainer, "_generate", "rollout")
     clock.time_calls(trainer, "_generate_and_score_completions", "before update")
