@@ -20,6 +20,7 @@ from bench import shapes
 from bench.conftest import DEVICE
 from bench.shapes import Shape
 from polia import PoliaConfig, PoliaTrainer
+from polia.errors import PoliaError
 from polia.replay.gpu_layers import batch_tower_windows
 from vzero import VZeroConfig, VZeroTrainer
 
@@ -108,6 +109,7 @@ class StepClock(TrainerCallback):
 
     def on_log(self, args, state, control, logs, **_):
         logged = {name.removeprefix("seconds/"): value for name, value in logs.items() if name.startswith("seconds/")}
+        logged.pop("optimizer", None)  # a part of the update
         self.seconds.append({**self._phases, **logged, "step": now() - self._start})
         self.logs.append(dict(logs))
         self._phases.clear()
@@ -145,21 +147,14 @@ def _distinct_rewards(texts):
     return [zlib.crc32(text.encode()) / 2**32 for text in texts]
 
 
-def _make_policy(work, processor, folder, vllm, dtype=torch.float32):
-    model = shapes.make_model(work.shape, processor, DEVICE, dtype)
-    if vllm:  # an engine starts from a folder
-        model.name_or_path = model.config.name_or_path = str(folder.with_name("initial"))
-        model.save_pretrained(model.name_or_path)
-        processor.save_pretrained(model.name_or_path)
-    return model
-
-
 def polia_trainer(work, processor, folder, method, parts, vllm=False, **settings):
     """`parts` is the number of micro-batches."""
     settings |= _common_settings(work, folder) | shapes.prompt_settings(work.shape, work.image_tokens)
-    settings |= {"per_device_train_batch_size": work.prompts // parts, "gradient_accumulation_steps": parts}
-    settings |= {"group_size": work.group_size} | ({"rollout": "vllm"} if vllm else {})
-    model, row = _make_policy(work, processor, folder, vllm), work.row(processor)
+    settings |= {"per_device_train_batch_size": work.prompts, "gradient_accumulation_steps": 1}
+    packed_tokens = work.prompts * work.prompt_tokens + work.rollouts * work.completion_tokens
+    settings |= {"micro_batch_tokens": packed_tokens // parts, "group_size": work.group_size}
+    settings |= {"rollout": "vllm" if vllm else "transformers"}
+    model, row = shapes.make_model(work.shape, processor, DEVICE), work.row(processor)
     rows = [{"question": row.question, "image": row.images[0], "boxes": row.boxes}] * work.prompts * work.steps
     if method == "grpo":
 
@@ -171,7 +166,9 @@ def polia_trainer(work, processor, folder, method, parts, vllm=False, **settings
     else:
         teacher = shapes.make_model(work.shape, processor, DEVICE, COMPUTE_DTYPE, seed=1)
         processors = {"processing_class": processor, "teacher_processor": processor}
-        trainer = VZeroTrainer(model, VZeroConfig(**settings), rows, teacher=teacher, **processors)
+        # With this alpha no gate reaches 0, so here too no rollout is skipped.
+        config = VZeroConfig(alpha=1 / math.sqrt(work.group_size), **settings)
+        trainer = VZeroTrainer(model, config, rows, teacher=teacher, **processors)
     trainer.stop_ids = frozenset()
     return trainer, StepClock()
 
@@ -194,7 +191,11 @@ def trl_trainer(work, processor, folder, method, parts, vllm=False, weights=torc
     count = (work.prompts if method == "grpo" else work.rollouts) * work.steps
     shared = {"train_dataset": datasets.Dataset.from_dict(examples).select([0] * count), "processing_class": processor}
 
-    policy = _make_policy(work, processor, folder, vllm, weights)
+    policy = shapes.make_model(work.shape, processor, DEVICE, weights)
+    if vllm:  # TRL starts its engine from a folder
+        policy.name_or_path = policy.config.name_or_path = str(folder.with_name("initial"))
+        policy.save_pretrained(policy.name_or_path)
+        processor.save_pretrained(policy.name_or_path)
     # In place of the flash-attn package, without which the tower would make one call for each window.
     batch_tower_windows(policy)
     clock = StepClock()
@@ -242,8 +243,8 @@ def time_steps(work, side, method, folder, callbacks=(), **settings):
                     *make_trainer(work, processor, folder / str(parts), method, parts, **settings), callbacks
                 )
             break
-        except torch.OutOfMemoryError:
-            if parts >= most:
+        except (torch.OutOfMemoryError, PoliaError) as error:
+            if parts >= most or not any(isinstance(one, torch.OutOfMemoryError) for one in (error, error.__cause__)):
                 raise
         parts *= 2
     _check(work, side, clock.logs)

@@ -3,6 +3,7 @@
 import os
 import traceback
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -16,12 +17,18 @@ ROWS = {
     "grpo-trl": {},
     "grpo-trl_liger": _LIGER,
     "grpo-trl_liger_bf16_weights": _LIGER | {"weights": torch.bfloat16},
+    "grpo_vllm-polia": {"vllm": True},
+    "grpo_vllm-trl": {"vllm": True} | (_LIGER if ON_GPU else {}),
     "distill-polia_sampled": {"loss": "sampled"},
     "distill-polia_exact": {"loss": "exact"},
     "distill-trl": {},
     "distill-trl_liger": _LIGER,
 }
 PHASES = {"grpo": ["step", "rollout", "update"], "distill": ["step", "rollout", "teacher", "update"]}
+
+
+def method_and_side(row):
+    return [part.split("_")[0] for part in row.split("-")]
 
 
 class Playback:
@@ -42,8 +49,7 @@ class Playback:
 def timing_of(tmp_path_factory):
     @cache
     def run(row):
-        method, name = row.split("-")
-        side = name.split("_")[0]
+        method, side = method_and_side(row)
         try:
             return time_steps(work_for(method, SIZE), side, method, tmp_path_factory.mktemp(row), **ROWS[row])
         except Exception:  # kept as text, or each of the row's phases would run it again
@@ -53,18 +59,17 @@ def timing_of(tmp_path_factory):
 
 
 @pytest.mark.benchmark(timer=Playback.read)
-@pytest.mark.parametrize(("row", "phase"), [(row, phase) for row in ROWS for phase in PHASES[row.split("-")[0]]])
+@pytest.mark.parametrize(("row", "phase"), [(row, phase) for row in ROWS for phase in PHASES[method_and_side(row)[0]]])
 def test_step(row, phase, timing_of, benchmark):
-    method, name = row.split("-")
-    if name.startswith("trl"):
-        pytest.importorskip("trl")
-    if "liger" in name:
-        if not ON_GPU:
-            pytest.skip("Liger's kernels need a GPU")
-        pytest.importorskip("liger_kernel")
+    (method, side), (comparison, name) = method_and_side(row), row.split("-")
+    if "use_liger_kernel" in ROWS[row] and not ON_GPU:
+        pytest.skip("Liger's kernels need a GPU")
+    needs = {"trl": side == "trl", "vllm": "vllm" in ROWS[row], "liger_kernel": "use_liger_kernel" in ROWS[row]}
+    if missing := [package for package, needed in needs.items() if needed and find_spec(package) is None]:
+        pytest.skip(f"{missing[0]} is not installed")
     timing = timing_of(row)
     if isinstance(timing, str):
         pytest.fail(timing, pytrace=False)
-    benchmark.group = f"{method} {phase}: {work_for(method, SIZE)}"
-    benchmark.extra_info |= timing.details
+    benchmark.group = f"{comparison}, {work_for(method, SIZE)}: {phase}"
+    benchmark.extra_info |= timing.details | {"row": name}
     benchmark.pedantic(Playback.pass_next, (iter(timing.seconds[phase]),), rounds=len(timing.seconds[phase]))

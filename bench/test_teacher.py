@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
 
+from bench import shapes
 from bench.conftest import DEVICE
-from polia import Row, load_rows
+from polia import load_rows
 from polia.models.loading import config_and_processor, load_model
 from polia.models.prompts import PromptEncoder, PromptSettings
 from polia.replay.tree import leaf_paths
@@ -29,34 +29,11 @@ def smolvlm():
 
 
 def qwen3_5_shaped():
-    """Random weights. On a CPU it has an eighth of a 4B model's width, a quarter of its depth, and the same share
-    of its parameters in the head."""
-    small, processor = tiny.make_model("qwen3_5")
-    config, width, depth = small.config, (8 if ON_GPU else 1), (4 if ON_GPU else 1)
-    text = {
-        "hidden_size": 320 * width,
-        "intermediate_size": 1152 * width,
-        "num_hidden_layers": 8 * depth,
-        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2 * depth,
-        "num_attention_heads": 2 * width,
-        "num_key_value_heads": depth,
-        "head_dim": 256,
-        "linear_num_key_heads": 2 * width,
-        "linear_num_value_heads": 4 * width,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "vocab_size": 7760 * width * depth,
-        "initializer_range": 0.02,
-    }
-    config.text_config.update(text)
-    config.text_config.rope_parameters.update(partial_rotary_factor=0.25, mrope_section=[11, 11, 10])
-    vision = {"depth": 6 * depth, "hidden_size": 128 * width, "intermediate_size": 512 * width, "num_heads": 2 * width}
-    config.vision_config.update(vision | {"out_hidden_size": 320 * width})
-    with DEVICE:
-        model = AutoModelForImageTextToText.from_config(config)
-    # 1,024 image tokens, 64 for the crop, and text up to 2,000.
-    row = Row("x" * 805, (tiny.noise(1024, 1024),), boxes=((100, 100, 356, 356),))
-    return model, tiny.make_encoder(model, processor, instruction="", max_pixels=1024 * 1024), row, 200
+    shape = shapes.Shape("qwen3_5") if ON_GPU else shapes.Shape("qwen3_5", narrower=8, shallower=4)
+    processor = shapes.make_processor(shape)
+    # The crop and the words around it bring the prompt to about 2,000 tokens.
+    row = shapes.make_row(shape, processor, prompt_tokens=1840, image_tokens=1024)
+    return shapes.make_model(shape, processor, DEVICE), shapes.make_encoder(shape, processor, 1024), row, 200
 
 
 @pytest.fixture(scope="module", params=[pytest.param(smolvlm, marks=pytest.mark.download), qwen3_5_shaped])
@@ -73,9 +50,14 @@ def test_teacher(setup, name, measure, benchmark):
     teacher, tree, results = setup
     paths = list(leaf_paths([tree]))
 
+    # As in the trainer.
+    autocast = torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU)
+
+    @autocast
     def fused():
         return teacher.score([tree]).logprobs.flatten(0, 1)
 
+    @autocast
     @torch.no_grad()
     def separate():
         return torch.stack([tiny.plain_logprobs(teacher.model, path[:-1], path[-1].token_ids) for path in paths])
