@@ -5,9 +5,9 @@ import math
 import time
 import zlib
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
@@ -142,6 +142,14 @@ def _common_settings(work, folder):
     }
 
 
+def _engine_in_compute_dtype(vllm):
+    """TRL has no setting for this, and by itself vLLM would sample an fp32 model in bf16."""
+    if not vllm:
+        return nullcontext()
+    engine = import_module("vllm").LLM
+    return patch("trl.generation.vllm_generation.LLM", partial(engine, dtype=COMPUTE_DTYPE))
+
+
 def _distinct_rewards(texts):
     """No group is tied, so no rollout can be skipped."""
     return [zlib.crc32(text.encode()) / 2**32 for text in texts]
@@ -205,12 +213,14 @@ def trl_trainer(work, processor, folder, method, parts, vllm=False, weights=torc
             return _distinct_rewards(completion[0]["content"] for completion in completions)
 
         config = trl.GRPOConfig(num_generations=work.group_size, beta=0.0, loss_type="grpo", **settings)
-        trainer = trl.GRPOTrainer(policy, reward, config, **shared)
+        with _engine_in_compute_dtype(vllm):
+            trainer = trl.GRPOTrainer(policy, reward, config, **shared)
     else:
         teacher = shapes.make_model(work.shape, processor, DEVICE, COMPUTE_DTYPE, seed=1)
         batch_tower_windows(teacher)
         config = trl.DistillationConfig(beta=1.0, **settings)
-        trainer = trl.DistillationTrainer(policy, teacher, config, **shared)
+        with _engine_in_compute_dtype(vllm):
+            trainer = trl.DistillationTrainer(policy, teacher, config, **shared)
         clock.time_calls(trainer, "_get_last_hidden_state", "teacher", when=lambda model, *_: model is teacher)
     clock.time_calls(trainer, "_generate", "rollout")
     clock.time_calls(trainer, "_generate_and_score_completions", "before update")

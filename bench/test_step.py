@@ -10,7 +10,6 @@ import torch
 
 from bench.steps import ON_GPU, time_steps, work_for
 
-SIZE = os.environ.get("BENCH_SIZE", "standard")  # or "long", or "dry"
 _LIGER = {"use_liger_kernel": True}
 ROWS = {
     "grpo-polia": {},
@@ -46,12 +45,18 @@ class Playback:
 
 
 @pytest.fixture(scope="module")
-def timing_of(tmp_path_factory):
+def size(pytestconfig):
+    """BENCH_SIZE=long has a larger image, longer completions and smaller groups."""
+    return "dry" if pytestconfig.getoption("--dry-run") else os.environ.get("BENCH_SIZE", "standard")
+
+
+@pytest.fixture(scope="module")
+def timing_of(size, tmp_path_factory):
     @cache
     def run(row):
         method, side = method_and_side(row)
         try:
-            return time_steps(work_for(method, SIZE), side, method, tmp_path_factory.mktemp(row), **ROWS[row])
+            return time_steps(work_for(method, size), side, method, tmp_path_factory.mktemp(row), **ROWS[row])
         except Exception:  # kept as text, or each of the row's phases would run it again
             return traceback.format_exc()
 
@@ -60,7 +65,7 @@ def timing_of(tmp_path_factory):
 
 @pytest.mark.benchmark(timer=Playback.read)
 @pytest.mark.parametrize(("row", "phase"), [(row, phase) for row in ROWS for phase in PHASES[method_and_side(row)[0]]])
-def test_step(row, phase, timing_of, benchmark):
+def test_step(row, phase, size, timing_of, benchmark):
     (method, side), (comparison, name) = method_and_side(row), row.split("-")
     if "use_liger_kernel" in ROWS[row] and not ON_GPU:
         pytest.skip("Liger's kernels need a GPU")
@@ -70,6 +75,6 @@ def test_step(row, phase, timing_of, benchmark):
     timing = timing_of(row)
     if isinstance(timing, str):
         pytest.fail(timing, pytrace=False)
-    benchmark.group = f"{comparison}, {work_for(method, SIZE)}: {phase}"
+    benchmark.group = f"{comparison}, {work_for(method, size)}: {phase}"
     benchmark.extra_info |= timing.details | {"row": name}
     benchmark.pedantic(Playback.pass_next, (iter(timing.seconds[phase]),), rounds=len(timing.seconds[phase]))
