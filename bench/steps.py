@@ -234,7 +234,7 @@ class Timing:
 
 
 def time_steps(work, side, method, folder, callbacks=(), **settings):
-    """`side` is polia or trl, and `method` grpo or distill. Each side gets the largest micro-batches that fit."""
+    """`side` is polia or trl, `method` grpo or distill. On a GPU each gets the largest micro-batches that fit."""
     processor = shapes.make_processor(work.shape)
     make_trainer = polia_trainer if side == "polia" else trl_trainer
     parts, most = (1, work.prompts) if side == "polia" else (_trl_parts(work), work.rollouts)
@@ -268,6 +268,8 @@ def time_steps(work, side, method, folder, callbacks=(), **settings):
 
 def _trl_parts(work):
     """Where the search starts. A failed try costs a rollout, and more tokens than this fit on no card."""
+    if not ON_GPU:
+        return work.rollouts  # a CPU is fastest with activations that stay in its cache
     tokens = work.rollouts * (work.prompt_tokens + work.completion_tokens)
     return 2 ** max(0, math.ceil(math.log2(tokens / 6000)))
 
