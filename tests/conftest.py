@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -14,10 +15,13 @@ settings.load_profile("polia")
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+    for marker, present, need in (
+        ("gpu", torch.cuda.is_available(), "a CUDA device"),
+        ("vllm", find_spec("vllm"), "vLLM"),
+    ):
         for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+            if item.get_closest_marker(marker) and not present:
+                item.add_marker(pytest.mark.skip(reason=f"needs {need}"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The contract of a rollout back end."""
+"""The contract of a rollout back end, on both of them."""
 
 import math
 from collections import Counter
@@ -7,60 +7,99 @@ from dataclasses import replace
 import pytest
 import torch
 
+from polia import Row
+from polia.models.adapters import add_adapters
 from polia.models.vocabulary import excluded_ids, stop_ids
 from polia.replay import replay
+from polia.rollout.choice import TransformersSampler
 from polia.rollout.interface import Sampling
-from polia.rollout.transformers_backend import TransformersRollout
+from polia.rollout.vllm_backend import EngineSettings, VllmRollout
 from tests import tiny
 
 # One token in eight ends a completion, so that rollouts finish at different times.
 SAMPLING = Sampling(group_size=5, max_tokens=14, temperature=0.7, stop_ids=frozenset(range(32)), excluded_ids=())
 
 
+VLLM_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def backends(families, in_vllm=("qwen2_5_vl",)):
+    """The transformers back end on each device for `families`, and vLLM for `in_vllm`."""
+    cases = [pytest.param(family, "transformers", "cpu") for family in families]
+    cases += [pytest.param(family, "transformers", "cuda", marks=pytest.mark.gpu) for family in families]
+    cases += [pytest.param(family, "vllm", VLLM_DEVICE.type, marks=pytest.mark.vllm) for family in in_vllm]
+    return pytest.mark.parametrize(("family", "backend", "place"), cases)
+
+
 class Setup:
-    def __init__(self, family="qwen2_5_vl", device="cpu"):
-        self.model, self.processor = tiny.make_model(family, device)
-        self.prompts = tiny.make_encoder(self.model, self.processor).encode_all(tiny.mixed_rows())
+    def __init__(self, family="qwen2_5_vl", backend="transformers", place="cpu", dtype=torch.float32, tied=False):
+        self.model, self.processor = tiny.make_model(family, place, wide=backend == "vllm", tied=tied)
+        self.encoder = tiny.make_encoder(self.model, self.processor)
+        self.prompts = self.encoder.encode_all(tiny.mixed_rows())
         self.sampling = replace(SAMPLING, excluded_ids=excluded_ids(self.model, self.processor))
+        self.sampler = TransformersSampler(self.model)
+        if backend == "vllm":
+            self.sampler = VllmRollout(self.model, self.encoder, EngineSettings(torch.device(place), dtype, 1024, 0.1))
 
     def generate(self, **changes):
-        return TransformersRollout(self.model).generate(self.prompts, replace(self.sampling, **changes))
+        with self.sampler.awake() as backend:
+            return backend.generate(self.prompts, replace(self.sampling, **changes))
 
+    def largest_gap(self, groups):
+        """Between the sampled log-probs and those of a plain forward."""
+        options = self.sampling.temperature, self.sampling.excluded_ids
+        return max(
+            abs(own - expected)
+            for prompt, group in zip(self.prompts, groups, strict=True)
+            for one in group
+            for own, expected in zip(
+                one.logprobs,
+                tiny.plain_logprobs(self.model, [prompt.segment], one.token_ids, *options).tolist(),
+                strict=True,
+            )
+        )
+
+    @torch.no_grad()
     def fix_logits(self, logits):
         """Whatever the input, the given tokens get these logits, and all others -100."""
-        head = self.model.lm_head
-        head.weight.data.zero_()
-        head.bias = torch.nn.Parameter(torch.full((head.out_features,), -100.0))
-        head.bias.data[list(logits)] = torch.tensor(list(logits.values()))
+        for weight in self.model.get_decoder().layers.parameters():
+            weight.zero_()
+        self.model.get_input_embeddings().weight.fill_(1)
+        state = self.model.base_model(input_ids=torch.zeros((1, 1), device=self.model.device).long())[0][0, 0]
+        wanted = state.new_full((self.model.lm_head.out_features,), -100.0)
+        wanted[list(logits)] = state.new_tensor(list(logits.values()))
+        self.model.lm_head.weight.copy_(wanted[:, None] * state / state.square().sum())
 
 
-@pytest.mark.parametrize("family", tiny.PACKED + tiny.PLAIN)
-@pytest.mark.parametrize("prefill_tokens", [80, 10_000])
-def test_sampled_logprobs_are_those_of_a_plain_forward(family, prefill_tokens, device, monkeypatch):
-    monkeypatch.setattr("polia.rollout.decoders._PREFILL_TOKENS", prefill_tokens)
-    setup = Setup(family, device)
+@backends(tiny.PACKED + tiny.PLAIN, ["qwen2_5_vl", "qwen3_vl", "qwen2_vl", "idefics3"])
+def test_sampled_logprobs_are_those_of_a_plain_forward(family, backend, place):
+    setup = Setup(family, backend, place)
     groups = setup.generate()
     assert [len(group) for group in groups] == [5, 5, 5]
     assert len({len(one.token_ids) for group in groups for one in group}) > 3
-    for prompt, group in zip(setup.prompts, groups, strict=True):
+    assert setup.largest_gap(groups) < 1e-4
+    for group in groups:
         for one in group:
-            expected = tiny.plain_logprobs(
-                setup.model, [prompt.segment], one.token_ids, 0.7, setup.sampling.excluded_ids
-            )
-            assert one.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
             assert not SAMPLING.stop_ids & set(one.token_ids[:-1])
             assert one.truncated == (one.token_ids[-1] not in SAMPLING.stop_ids)
             assert len(one.token_ids) == 14 or not one.truncated
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "llava"])
-def test_greedy_rollout_equals_generate(family, device):
-    setup = Setup(family, device)
+@pytest.mark.parametrize("family", tiny.PACKED)
+def test_prompts_may_be_prefilled_in_parts(family, device, monkeypatch):
+    monkeypatch.setattr("polia.rollout.decoders._PREFILL_TOKENS", 80)
+    setup = Setup(family, place=device)
+    assert setup.largest_gap(setup.generate()) < 1e-4
+
+
+@backends(["qwen3_vl", "idefics3", "llava"])
+def test_greedy_rollout_equals_generate(family, backend, place):
+    setup = Setup(family, backend, place)
     groups = setup.generate(temperature=0, group_size=1, stop_ids=frozenset())
     for prompt, (completion,) in zip(setup.prompts, groups, strict=True):
         inputs = {"input_ids": prompt.segment.token_ids[None], **prompt.segment.images, **prompt.segment.marks}
         expected = setup.model.generate(
-            **{name: value.to(device) for name, value in inputs.items()},
+            **{name: value.to(place) for name, value in inputs.items()},
             min_new_tokens=14,
             max_new_tokens=14,
             suppress_tokens=list(setup.sampling.excluded_ids),
@@ -78,13 +117,21 @@ def test_each_prompt_is_prefilled_once_and_finished_rollouts_leave(family):
     assert seen["n"] == sum(len(prompt.segment.token_ids) for prompt in setup.prompts) + sampled
 
 
-def test_the_seed_alone_decides_the_samples(device):
-    setup = Setup(device=device)
-    assert setup.generate(seed=1) == setup.generate(seed=1) != setup.generate(seed=2)
+@backends(["qwen2_5_vl"])
+def test_the_seed_alone_decides_the_samples(family, backend, place):
+    setup = Setup(family, backend, place)
+    setup.prompts = setup.prompts[:1] * 2
+    first, again, other = (
+        [tuple(one.token_ids) for group in setup.generate(seed=seed, stop_ids=frozenset()) for one in group]
+        for seed in (1, 1, 2)
+    )
+    assert first == again
+    assert len({*first, *other}) == 20
 
 
-def test_the_models_own_sampling_settings_are_not_inherited():
-    setup = Setup()
+@backends(["qwen2_5_vl"])
+def test_the_models_own_sampling_settings_are_not_inherited(family, backend, place):
+    setup = Setup(family, backend, place)
     setup.fix_logits({40: 0.0, 41: math.log(2)})
     setup.model.generation_config.update(top_k=1, top_p=0.1, repetition_penalty=5.0, temperature=0.1, do_sample=True)
     groups = setup.generate(temperature=0.5, group_size=40)
@@ -93,22 +140,49 @@ def test_the_models_own_sampling_settings_are_not_inherited():
     assert sum(token == 41 for token, _ in drawn) / len(drawn) == pytest.approx(0.8, abs=0.04)
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
-def test_placeholders_and_ids_beyond_the_tokenizer_are_never_sampled(family):
-    setup = Setup(family)
+@backends(["qwen2_5_vl", "idefics3"])
+def test_placeholders_and_ids_beyond_the_tokenizer_are_never_sampled(family, backend, place):
+    setup = Setup(family, backend, place)
     beyond = len(setup.processor.tokenizer)
     setup.fix_logits({setup.model.config.image_token_id: 50.0, beyond: 50.0, beyond + 4: 50.0, 40: 0.0})
     assert {token for group in setup.generate() for one in group for token in one.token_ids} == {40}
 
 
-def test_every_declared_end_token_stops_and_is_kept():
-    setup = Setup()
+@backends(["qwen2_5_vl"])
+def test_every_declared_end_token_stops_and_is_kept(family, backend, place):
+    setup = Setup(family, backend, place)
     tokenizer = setup.processor.tokenizer
     setup.model.generation_config.eos_token_id = [tokenizer.pad_token_id, 41]
     ends = {tokenizer.eos_token_id, tokenizer.pad_token_id, 41}
     setup.fix_logits(dict.fromkeys(ends, 0.0))
     groups = setup.generate(stop_ids=stop_ids(setup.model, tokenizer), group_size=20)
     assert {(*one.token_ids, one.truncated) for group in groups for one in group} == {(end, False) for end in ends}
+
+
+@backends(["qwen2_5_vl", "idefics3"], ["qwen2_5_vl", "idefics3"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_each_waking_brings_the_current_weights(family, backend, place, lora):
+    setup = long_prompt_setup(family, backend, place, tied=family == "qwen2_5_vl")
+    if lora:
+        add_adapters(setup.model, 4, 8, None)
+    setup.generate()
+    for part in (setup.model.get_encoder(modality="image"), setup.model.get_decoder()):
+        disturb(part)
+        assert setup.largest_gap(setup.generate()) < 1e-3
+
+
+def long_prompt_setup(*arguments, **options):
+    """Longer than a block of vLLM's prefix cache, which only then is used."""
+    setup = Setup(*arguments, **options)
+    setup.prompts = [setup.encoder.encode(Row("Why is that? " * 25, (tiny.noise(120, 70),)))]
+    assert len(setup.prompts[0].segment.token_ids) > 300
+    return setup
+
+
+def disturb(module):
+    for weight in module.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn_like(weight)
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen2_vl"])

@@ -18,6 +18,7 @@ from polia import (
     load_rows,
 )
 from polia.method.warmup import demonstration
+from polia.models.sharding import whole
 from polia.scoring.boxes import find_boxes
 from tests import reference, tiny
 
@@ -36,8 +37,8 @@ def length_reward(completions, rows):
     return [len(text) % 5 for text in completions]
 
 
-def boxy_model(family="qwen3_vl"):
-    model, processor = tiny.make_model(family, words=BOXES)
+def boxy_model(family="qwen3_vl", wide=False):
+    model, processor = tiny.make_model(family, words=BOXES, wide=wide)
     favoured = [*processor.tokenizer.convert_tokens_to_ids(BOXES), processor.tokenizer.eos_token_id]
     # One hidden dimension is held high, and the head reads it as a bias.
     model.get_input_embeddings().weight.data[:, 0] = 6
@@ -54,12 +55,13 @@ class Recorder(TrainerCallback):
         self.weights, self.gradients = [], []
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        self.weights.append(copy.deepcopy(model.state_dict()))
-        self.gradients.append(torch.cat([(p * 0 if p.grad is None else p.grad).flatten() for p in model.parameters()]))
+        self.weights.append({name: whole(tensor).clone() for name, tensor in model.state_dict().items()})
+        gradients = (whole(p * 0 if p.grad is None else p.grad).flatten() for p in model.parameters())
+        self.gradients.append(torch.cat(list(gradients)))
 
 
 def make_trainer(folder, family="qwen3_vl", *, model=None, rows=ROWS, rewards=(length_reward,), **settings):
-    built, processor = boxy_model(family)
+    built, processor = boxy_model(family, wide=settings.get("rollout") == "vllm")
     defaults = {
         "output_dir": str(folder),
         "group_size": 6,
@@ -71,6 +73,7 @@ def make_trainer(folder, family="qwen3_vl", *, model=None, rows=ROWS, rewards=(l
         "box_frame": "thousandths",
         "use_cpu": True,
         "bf16": False,
+        "rollout": "transformers",
         "disable_tqdm": True,
     }
     config = PoliaConfig(**tiny.prompt_settings(family) | defaults | settings)
@@ -130,7 +133,7 @@ def expected_gradient(trainer, groups, *, current, old, initial):
             advantages[i][t] += args.omega * value
             advantages[i] -= args.unmatched_penalty * (match < 0 and bool(row.boxes))
             intrinsic_seen += value != 0
-        for ids, advantage, out in zip(sampled, advantages, masked, strict=True):
+        for one, ids, advantage, out in zip(group, sampled, advantages, masked, strict=True):
             if out:
                 continue
             now, then, start = (
@@ -139,6 +142,9 @@ def expected_gradient(trainer, groups, *, current, old, initial):
             )
             ratio, advantage = (now - then.detach()).exp(), advantage.to(now.device)
             surrogate = torch.minimum(ratio * advantage, ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage)
+            if args.rollout == "vllm" and args.correct_mismatch:
+                mismatch = then.detach() - then.new_tensor(one.completion.logprobs)
+                surrogate = surrogate * mismatch.exp().clamp_max(args.importance_cap)
             k = ratio.log() if args.kl_target == "old" else start.detach() - now
             losses.append(-surrogate + args.kl_coef * (k.exp() - k - 1))
     assert intrinsic_seen
@@ -163,6 +169,8 @@ def expected_gradient(trainer, groups, *, current, old, initial):
         {"omega": 0.0, "kl_coef": 0.0},
         {"extrinsic_weight": 0.0, "omega": -2.0},
         {"unmatched_penalty": 0.5, "mask_truncated": True, "group_size": 24},
+        {"micro_batch_tokens": 50, "aggregation": "token_mean", "updates_per_batch": 2},
+        {"lora_rank": 4, "family": "qwen3_5", "gradient_checkpointing": True, "learning_rate": 1e-2},
         {"updates_per_batch": 2, "clip_low": 0.05, "clip_high": 0.1},
         {"updates_per_batch": 2, "kl_target": "old", "kl_coef": 2.0},
     ],
@@ -179,6 +187,26 @@ def test_each_steps_gradient_is_algorithm_one(tmp_path, settings, device):
         groups = trainer.sampled[4 * step : 4 * step + 4]
         expected = expected_gradient(trainer, groups, current=weights[step], old=old, initial=weights[0])
         assert reference.relative_error(actual, expected) < 1e-5
+
+
+def test_with_no_kl_term_rollouts_with_no_advantage_skip_the_network(tmp_path):
+    def tied_reward(completions, rows):
+        return [len(text) % 5 * (row.question != "No image?") for text, row in zip(completions, rows, strict=True)]
+
+    def run(kl_coef):
+        trainer = make_trainer(tmp_path / str(kl_coef), rewards=[tied_reward], kl_coef=kl_coef, max_steps=1)
+        lengths = []
+        trainer.model.get_decoder().layers[0].mlp.register_forward_pre_hook(
+            lambda _, states: lengths.append(states[0].shape[1] * torch.is_grad_enabled())
+        )
+        trainer.train()
+        return trainer, sum(lengths)
+
+    # At the first step the policy is the reference, so the KL term adds no gradient.
+    (skipping, fewer), (plain, tokens) = run(0.0), run(0.05)
+    (tied,) = (group for group in plain.sampled if group[0].prompt.row.question == "No image?")
+    assert tokens - fewer >= len(tied[0].prompt.segment.token_ids) + sum(len(x.completion.token_ids) - 1 for x in tied)
+    assert reference.relative_error(skipping.recorder.gradients[0], plain.recorder.gradients[0]) < 1e-5
 
 
 def test_the_log_and_the_saved_model(tmp_path, device):
@@ -228,15 +256,15 @@ def test_nearly_all_weights_of_a_bf16_checkpoint_move(tmp_path, compute):
     ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, settings, checkpoint):
-    whole = make_trainer(tmp_path, max_steps=4, **settings)
-    whole.train()
+    unbroken = make_trainer(tmp_path, max_steps=4, **settings)
+    unbroken.train()
     rewards = [line["reward"] for line in logged(tmp_path) if "reward" in line]
     assert (tmp_path / "checkpoint-3").exists() == (checkpoint == 1)
 
     resumed = make_trainer(tmp_path, max_steps=4, **settings)
     resumed.train(str(tmp_path / f"checkpoint-{checkpoint}"))
     assert len(resumed.recorder.gradients) == 4 - checkpoint
-    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
     assert [line["reward"] for line in logged(tmp_path) if "reward" in line] == rewards
 
 
@@ -250,12 +278,12 @@ def saved_start(folder, family):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "llava"])
 def test_a_resume_restores_every_weight_of_a_loaded_model(tmp_path, family):
     settings = {"model": saved_start(tmp_path, family), "max_steps": 2, "save_steps": 1}
-    whole = make_trainer(tmp_path / "run", family, **settings)
-    whole.train()
+    unbroken = make_trainer(tmp_path / "run", family, **settings)
+    unbroken.train()
     for checkpoint in ("checkpoint-1", "checkpoint-2"):
         make_trainer(tmp_path / "run", family, **settings).train(str(tmp_path / "run" / checkpoint))
         saved = AutoModelForImageTextToText.from_pretrained(tmp_path / "run")
-        torch.testing.assert_close(saved.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(saved.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
     with pytest.raises(PoliaError, match="another reference model"):
         make_trainer(tmp_path / "run", family, **settings | {"model": tmp_path / "run" / "checkpoint-1"}).train(True)
     with pytest.raises(PoliaError, match="another learning rate"):
@@ -344,6 +372,12 @@ def test_a_model_that_rescales_its_logits_is_refused(tmp_path):
         ({"aggregation": "mean"}, "aggregation must be one of"),
         ({"reward_weights": [1.0, 2.0]}, "one per reward"),
         ({"label_smoothing_factor": 0.1}, "label_smoothing_factor is not supported"),
+        ({"fsdp": True}, "and set shard"),
+        ({"shard": True}, "shard needs several processes"),
+        ({"rollout": "sglang"}, "rollout must be one of"),
+        ({"importance_cap": 3.0}, "importance_cap has no effect without vLLM"),
+        ({"lora_alpha": 8}, "lora_alpha has no effect without lora_rank"),
+        ({"lora_rank": 4, "lora_targets": ["q_proj", "lm_head"]}, "lm_head is not a layer that can take an adapter"),
         ({"torch_compile": True}, "torch_compile is not supported"),
     ],
 )

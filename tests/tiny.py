@@ -94,11 +94,12 @@ def _widen(text):
         text.update({"linear_key_head_dim": 128, "linear_value_head_dim": 128})
 
 
-def make_model(family="qwen2_5_vl", device="cpu", words=(), seed=0, padding=PADDING_ROWS, *, wide=False):
+def make_model(family="qwen2_5_vl", device="cpu", words=(), seed=0, padding=PADDING_ROWS, *, wide=False, tied=False):
     torch.manual_seed(seed)
     build = _qwen if family.startswith("qwen") else _llama_based
     config, processor = build(family, make_tokenizer(list(words)))
     config.text_config.vocab_size += padding
+    config.tie_word_embeddings = config.text_config.tie_word_embeddings = tied
     if wide:
         _widen(config.text_config)
     model = hf.AutoModelForImageTextToText.from_config(config)

@@ -62,7 +62,7 @@ def merged_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
 
     The model is left as it is: merging in place and back would wear its weights.
     """
-    for name, tensor in distinct_state(model).items():
+    for name, tensor in model.state_dict().items():
         owner, found, rest = name.partition(".base_layer.")
         if found and rest == "weight":
             layer = model.get_submodule(owner)
@@ -72,14 +72,6 @@ def merged_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
             yield f"{owner}.{rest}", merged
         elif ".lora_" not in name:
             yield name.replace(".base_layer.", "."), whole(tensor)
-
-
-def distinct_state(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict, with tied weights under their first name only."""
-    first_names: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        first_names.setdefault(id(tensor), (name, tensor))
-    return dict(first_names.values())
 
 
 def save_adapters(model: PreTrainedModel, state: Mapping[str, Tensor], folder: Path) -> None:

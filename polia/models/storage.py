@@ -23,7 +23,9 @@ def fingerprint(model: PreTrainedModel) -> str:
 
 
 def _stored_state(model: PreTrainedModel) -> dict[str, Tensor]:
-    state = adapters.distinct_state(model)
+    """Tied weights go by their first name only."""
+    first_names = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    state = dict(sorted(first_names.values()))
     return {name: state[name] for name in state if ".lora_" in name} if adapters.has_adapters(model) else state
 
 
@@ -45,7 +47,7 @@ def restore_weights(model: PreTrainedModel, folder: str | Path) -> None:
     elif adapters.base_of(folder) is not None:
         raise PoliaError(f"{folder} holds an adapter; resume it with the lora_rank that it was trained with")
     else:
-        saved = adapters.distinct_state(load_model(folder))
+        saved = _stored_state(load_model(folder))
     shapes = [{name: tensor.shape for name, tensor in state.items()} for state in (own, saved)]
     if differing := sorted(name for name in own | saved if shapes[0].get(name) != shapes[1].get(name)):
         raise PoliaError(f"{folder} is a checkpoint of another model or other lora_targets: {differing[0]} differs")

@@ -1,5 +1,6 @@
 """Samples with a vLLM engine that lives in the trainer's process and shares its device."""
 
+import copy
 import logging
 import math
 import os
@@ -85,14 +86,17 @@ class VllmRollout:
         from vllm import LLM
 
         logger.info("Starting vLLM.")
-        settings, config = self._settings, self._model.config
+        settings, config = self._settings, copy.deepcopy(self._model.config)
+        # A tied head is not loaded, so a sync would miss any copy that the engine has made of it.
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         # The engine reads its processor from here, so it scales images as the trainer does.
         self._folder = tempfile.TemporaryDirectory(prefix="polia-vllm-")
         config.architectures = [type(self._model).__name__.removeprefix("FSDP")]
         for part in (config, self._encoder.processor):
             part.save_pretrained(self._folder.name)
         on_gpu = {"enable_sleep_mode": True, "gpu_memory_utilization": settings.memory_share}
-        on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        # On a CPU, a seeded request fails when its prefill is cut in two.
+        on_cpu = {"enforce_eager": True, "enable_chunked_prefill": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         try:
             self._engine = LLM(
                 self._folder.name,
@@ -111,7 +115,7 @@ class VllmRollout:
                 seed=settings.seed,
                 **(on_gpu if self._sleeps else on_cpu),
             )
-        except ValueError as error:
+        except (AssertionError, ValueError) as error:
             raise PoliaError(
                 f"vLLM cannot start; change vllm_memory if it lacks memory, or set rollout to transformers: {error}"
             ) from error

@@ -21,10 +21,10 @@ ROWS = [
 ]
 
 
-def talkative(family, seed=0, padding=tiny.PADDING_ROWS):
+def talkative(family, seed=0, padding=tiny.PADDING_ROWS, **shape):
     """The crop is made loud, and close to the completion. Otherwise a random model would barely notice it, and the
     gate would normalise rounding errors."""
-    model, processor = tiny.make_model(family, words=[BEFORE_CROP, AFTER_CROP], seed=seed, padding=padding)
+    model, processor = tiny.make_model(family, words=[BEFORE_CROP, AFTER_CROP], seed=seed, padding=padding, **shape)
     model.generation_config.eos_token_id = list(range(40))  # so that lengths differ
     if family.startswith("qwen"):
         for parameter in model.base_model.visual.merger.parameters():
@@ -33,11 +33,11 @@ def talkative(family, seed=0, padding=tiny.PADDING_ROWS):
 
 
 def make_trainer(folder, family="qwen3_5", *, rows=ROWS, teacher="other", teacher_processor=None, **settings):
-    model, processor = talkative(family)
+    model, processor = talkative(family, tied=settings.pop("tied", False))
     if teacher == "other":
         teacher, teacher_processor = talkative(settings.pop("teacher_family", family), seed=1, padding=2)
     defaults = {"output_dir": str(folder), "group_size": 4, "max_completion_length": 6, "max_grad_norm": 0}
-    defaults |= {"learning_rate": 1e-3, "use_cpu": True, "bf16": False, "disable_tqdm": True}
+    defaults |= {"learning_rate": 1e-3, "use_cpu": True, "bf16": False, "disable_tqdm": True, "rollout": "transformers"}
     config = VZeroConfig(**tiny.prompt_settings(family) | defaults | settings)
     recorder = Recorder()
     parts = {"teacher_processor": teacher_processor, "processing_class": processor, "callbacks": [recorder]}
@@ -90,6 +90,7 @@ def expected_gradient(trainer, groups, crops, *, current, old):
         {"family": "qwen2_5_vl", "alpha": 0.5, "aggregation": "token_mean", "updates_per_batch": 2},
         {"family": "qwen3_vl", "teacher_family": "qwen2_5_vl", "negative": "nearby", "temperature": 0.8},
         {"family": "idefics3", "gate": "off"},
+        {"family": "qwen3_vl", "micro_batch_tokens": 32, "loss": "exact", "lora_rank": 2},
         {"family": "qwen2_vl", "mask_truncated": True, "group_size": 6},
         {"loss": "exact", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 1},
         {"family": "qwen3_vl", "loss": "exact", "updates_per_batch": 2, "temperature": 1.3},
