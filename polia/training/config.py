@@ -179,6 +179,7 @@ class RolloutConfig(TrainingConfig):
     aggregation: str = option("sequence_mean", "How token losses are averaged.", Aggregation)
     clip_low: float = option(0.2, "The probability ratio is clipped below at 1 - clip_low.")
     clip_high: float = option(0.2, "The probability ratio is clipped above at 1 + clip_high.")
+    gradient_tolerance: float | None = option(None, "A sparse backward in the loss, with about this relative error.")
     correct_mismatch: bool = option(True, "Weigh vLLM's tokens by the trainer's probability over the engine's.")
     importance_cap: float = option(2.0, "That weight is cut off here.")
     max_sampler_gap: float = option(0.25, "A larger mean gap between vLLM's and the trainer's log-probs ends the run.")
@@ -189,6 +190,8 @@ class RolloutConfig(TrainingConfig):
     def __post_init__(self) -> None:
         self.require_above(1, "group_size")
         self.require_above(0, "temperature", "updates_per_batch", "max_sampler_gap")
+        if self.gradient_tolerance is not None and not 0 < self.gradient_tolerance < 1:
+            raise PoliaError(f"gradient_tolerance must be above 0 and below 1, not {self.gradient_tolerance}")
         if not self.correct_mismatch:
             self.refuse_changed("with correct_mismatch off", "importance_cap")
         super().__post_init__()

@@ -155,7 +155,8 @@ class RolloutTrainer(BaseTrainer):
         sampler_logprobs = piece.select(batch.sampler_logprobs)
         if self.uses_vllm and self.args.correct_mismatch and self.has_ratio:
             arguments["sampler_logprobs"] = sampler_logprobs
-        output = self.fused_loss(replay(self.model, piece.trees), arguments | {"denominator": denominator})
+        arguments |= {"denominator": denominator, "gradient_tolerance": self.args.gradient_tolerance}
+        output = self.fused_loss(replay(self.model, piece.trees), arguments)
         tokens = arguments["mask"].sum()
         if batch.sampled_at == self.state.global_step:
             gap = (output.logprobs - sampler_logprobs).abs().sum()

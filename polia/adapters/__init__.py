@@ -1,0 +1,1 @@
+"""The fused losses inside other trainers."""
