@@ -1,7 +1,7 @@
 """POLIA's two advantages, from rewards and the boxes that the rollouts wrote."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,7 +9,12 @@ from torch import Tensor
 from polia_kernels import Spans, group_normalize, object_advantages
 
 from ..scoring.reading import Rollout
-from .config import PoliaConfig
+
+
+class Weights(Protocol):
+    omega: float
+    extrinsic_weight: float
+    unmatched_penalty: float
 
 
 class Advantages(NamedTuple):
@@ -18,9 +23,7 @@ class Advantages(NamedTuple):
     figures: dict[str, list[float]]  # for the log
 
 
-def compute_advantages(
-    groups: Sequence[Sequence[Rollout]], rewards: Sequence[float], config: PoliaConfig
-) -> Advantages:
+def compute_advantages(groups: Sequence[Sequence[Rollout]], rewards: Sequence[float], config: Weights) -> Advantages:
     """On the CPU, where the boxes were parsed. `rewards` has one entry per rollout, NaN where it is missing."""
     prompts = [group[0].prompt for group in groups]
     rollouts = [rollout for group in groups for rollout in group]

@@ -1,6 +1,6 @@
 """Turns a row into the tokens and pixels that a model reads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -103,8 +103,10 @@ class PromptEncoder:
     def encode(self, row: Row) -> Prompt:
         images = [load_image(source) for source in row.images]
         segment = self._process(self._render(row.question, len(images)), images)
-        size = images[0].size if images else (1, 1)
-        return Prompt(row, segment, size, self._frame_size(segment, size) if images else size)
+        if not images:
+            return Prompt(row, segment, (1, 1), (1, 1))
+        frame = frame_size(self.settings.box_frame, images[0].size, segment.images, self.processor.image_processor)
+        return Prompt(row, segment, images[0].size, frame)
 
     def encode_all(self, rows: list[Row]) -> list[Prompt]:
         return [self.encode(row) for row in rows]
@@ -178,14 +180,15 @@ class PromptEncoder:
         start_token = self.processor.tokenizer.bos_token
         return bool(start_token) and text.startswith(start_token)
 
-    def _frame_size(self, segment: Segment, image_size: Size) -> Size:
-        if self.settings.box_frame != "resized":
-            return {"thousandths": (1000, 1000), "fractions": (1, 1)}.get(str(self.settings.box_frame), image_size)
-        if "image_grid_thw" not in segment.images:
-            raise PoliaError('box_frame "resized" needs a processor that reports its patch grid, as Qwen\'s do')
-        _, rows, columns = segment.images["image_grid_thw"][0].tolist()
-        patch = self.processor.image_processor.patch_size
-        return columns * patch, rows * patch
+
+def frame_size(frame: BoxFrame | None, image_size: Size, tensors: Mapping[str, Any], image_processor: Any) -> Size:
+    """An image's width and height in a model's coordinates. `tensors` are what the processor made of it."""
+    if frame != "resized":
+        return {"thousandths": (1000, 1000), "fractions": (1, 1)}.get(str(frame), image_size)
+    if "image_grid_thw" not in tensors:
+        raise PoliaError('box_frame "resized" needs a processor that reports its patch grid, as Qwen\'s do')
+    _, rows, columns = tensors["image_grid_thw"][0].tolist()
+    return columns * image_processor.patch_size, rows * image_processor.patch_size
 
 
 def _thickened(image: Image.Image) -> Image.Image:

@@ -1,0 +1,81 @@
+"""POLIA's object advantages for a batch of TRL's, whose groups may lie on several ranks."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from PIL import Image
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.image_utils import load_image
+
+from ..data.images import Size
+from ..data.rows import Row, check_against_image, parse_row
+from ..errors import PoliaError
+from ..method.advantages import compute_advantages
+from ..models.families import BoxFrame
+from ..models.prompts import Prompt, PromptSettings, frame_size
+from ..models.vocabulary import Vocabulary
+from ..replay.tree import Segment
+from ..rollout.interface import Completion
+from ..scoring.reading import read_rollout
+
+_LOGGED = ("boxes", "matched_boxes", "object_groups", "intrinsic_advantage")
+
+
+@dataclass
+class _IntrinsicOnly:
+    omega: float
+    extrinsic_weight: float = 0.0  # TRL computes that part
+    unmatched_penalty: float = 0.0
+
+
+class BoxAdvantages:
+    def __init__(self, processor: Any, config: PreTrainedConfig, omega: float, box_frame: BoxFrame | None) -> None:
+        if not hasattr(processor, "image_processor"):
+            raise PoliaError("a 'boxes' column needs a vision-language model; pass omega=0 to ignore it")
+        self._vocabulary, self._weights = Vocabulary(processor), _IntrinsicOnly(omega)
+        frame, images = PromptSettings(box_frame=box_frame).completed_for(config).box_frame, processor.image_processor
+
+        @cache
+        def frame_of(size: Size) -> Size:
+            tensors = images([Image.new("RGB", size)], return_tensors="pt") if frame == "resized" else {}
+            return frame_size(frame, size, tensors, images)
+
+        self._frame_of = frame_of
+
+    def __call__(
+        self, rows: list[dict[str, Any]], batch: dict[str, Any], rewards: list[float], group_size: int, rank: int
+    ) -> tuple[Tensor, dict[str, float]]:
+        """What to add to this rank's advantages, [B, T], and figures for the log. `rewards` are of all ranks."""
+        # Text that a tool wrote is not the model's grounding.
+        written = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool().tolist()
+        blank = self._vocabulary.encode("?")[0]
+        own = []
+        for row, token_ids, kept in zip(rows, batch["completion_ids"].tolist(), written, strict=True):
+            visible = [token if keep else blank for token, keep in zip(token_ids, kept, strict=True)]
+            own.append(read_rollout(self._prompt(row), Completion(visible, [], truncated=True), self._vocabulary))
+        rollouts = gather_object(own)
+        groups = [rollouts[start : start + group_size] for start in range(0, len(rollouts), group_size)]
+        _, spans, figures = compute_advantages(groups, rewards, self._weights)
+
+        bonus = torch.zeros(batch["completion_ids"].shape)
+        for row, start, stop, value in zip(*(part.tolist() for part in spans), strict=True):
+            if row // len(own) == rank:
+                bonus[row % len(own), start:stop] += value
+        return bonus, {name: fmean(figures[name]) for name in _LOGGED if figures[name]}
+
+    def _prompt(self, record: dict[str, Any]) -> Prompt:
+        """Only what matching needs, since it is sent to every rank."""
+        image = (record.get("images") or [record.get("image")])[0]
+        image = load_image(image) if isinstance(image, str) else image
+        row: Row = parse_row({"question": "?", "image": image, "boxes": record.get("boxes")}, Path())
+        size = frame = (1, 1)
+        if row.boxes:
+            size, frame = image.size, self._frame_of(image.size)
+            check_against_image(row, size)
+        return Prompt(replace(row, images=()), Segment(torch.empty(0)), size, frame)
