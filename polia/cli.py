@@ -14,6 +14,7 @@ _COMMANDS = {
     "warmup": (".method.commands", "warmup", "teach a model the answer format and boxes, supervised"),
     "merge": (".models.merge", "main", "merge a LoRA adapter into its base model"),
     "demo": (".demo.run", "main", "train a small model on generated scenes, with no GPU and no download"),
+    "info": (".info", "main", "print versions, and which fast paths are active"),
 }
 
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from polia import PoliaConfig
 from polia.cli import main
@@ -98,3 +99,10 @@ def test_the_demo_runs_offline_as_a_program(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
     assert re.search(r"before POLIA +[\d.]+% +[\d.]+%\nafter POLIA +[\d.]+% +[\d.]+%", result.stdout)
     assert len(list(tmp_path.glob("runs/demo-*/*/model.safetensors"))) == 2
+
+
+def test_info_names_versions_and_fast_paths(capsys):
+    assert main(["info"]) == 0
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line)
+    assert lines["torch"].split("+")[0] == torch.__version__.split("+")[0]
+    assert ("Triton" in lines["losses"]) == torch.cuda.is_available()

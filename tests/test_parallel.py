@@ -17,7 +17,7 @@ from tests.test_trainer import logged
 CASES = [case for case in ranks.CASES if case != "vllm"]
 
 
-def launch(folder, cases, on_gpu=False):
+def launch(folder, cases, on_gpu=False, module="tests.ranks"):
     command = [
         sys.executable,
         "-m",
@@ -25,7 +25,7 @@ def launch(folder, cases, on_gpu=False):
         f"--nproc-per-node={1 if on_gpu else 2}",
         "--rdzv-backend=c10d",
     ]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.ranks", folder, *cases]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", module, folder, *cases]
     settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | (
         {"NCCL_SOCKET_IFNAME": "lo"} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     )
