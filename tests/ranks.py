@@ -1,4 +1,4 @@
-"""The runs of `test_parallel.py`. Under torchrun, each rank saves what it sampled and saw: ranks.py FOLDER CASE..."""
+"""The runs of `test_parallel.py`. Under torchrun, each rank saves what it sampled and saw: ranks.py FOLDER CASE[:MODE]..."""
 
 import os
 import sys
@@ -92,8 +92,8 @@ def run(folder, name, case, resume=None, **changes):
 
 def main(folder, cases):
     torch.backends.cudnn.allow_tf32 = False
-    for case in cases:
-        for mode in ("ddp", "fsdp"):
+    for case, _, only in (name.partition(":") for name in cases):
+        for mode in [only] if only else ["ddp", "fsdp"]:
             run(folder, f"{case}-{mode}", case, shard=mode == "fsdp")
     if "vzero-exact" in cases:
         adam = {"optim": "adamw_torch_fused", "learning_rate": 1e-3, "shard": True, "bf16": True, "max_grad_norm": 0.1}

@@ -17,7 +17,7 @@ from tests.test_trainer import logged
 CASES = [case for case in ranks.CASES if case != "vllm"]
 
 
-def launch(folder, cases, on_gpu=False, module="tests.ranks"):
+def launch(folder, cases, on_gpu=False):
     command = [
         sys.executable,
         "-m",
@@ -25,7 +25,7 @@ def launch(folder, cases, on_gpu=False, module="tests.ranks"):
         f"--nproc-per-node={1 if on_gpu else 2}",
         "--rdzv-backend=c10d",
     ]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", module, folder, *cases]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.ranks", folder, *cases]
     settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | (
         {"NCCL_SOCKET_IFNAME": "lo"} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     )
@@ -109,8 +109,9 @@ def test_sharding_on_one_gpu_changes_no_gradient(tmp_path, case):
 
 @pytest.mark.vllm
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks run on the CPU, which needs a CPU build of vLLM")
-def test_each_rank_has_an_engine_that_follows_the_policy(tmp_path):
-    launch(tmp_path, ["vllm"])
-    for mode in ("ddp", "fsdp"):
-        steps = logged(tmp_path / f"vllm-{mode}")[:3]
-        assert max(step["sampler_gap"] for step in steps) < 1e-5 < steps[2]["kl"]
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_each_rank_has_one_engine_that_follows_the_policy(tmp_path, mode):
+    with pytest.raises(AssertionError, match="only one trainer in a program can use vLLM"):
+        launch(tmp_path, [f"vllm:{mode}", f"vllm:{'ddp' if mode == 'fsdp' else 'fsdp'}"])
+    steps = logged(tmp_path / f"vllm-{mode}")[:3]
+    assert max(step["sampler_gap"] for step in steps) < 1e-5 < steps[2]["kl"]

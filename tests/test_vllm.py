@@ -102,7 +102,7 @@ def test_prepare_writes_the_same_on_both_back_ends(tmp_path):
 @pytest.mark.parametrize(
     ("program", "flags"),
     [
-        (main, f"--data {EXAMPLES}/photos.jsonl --rewards {__file__}:length_reward"),
+        (main, f"--data {EXAMPLES}/photos.jsonl --rewards {__file__}:place_reward"),
         (vzero_main, f"--data {EXAMPLES}/details.jsonl --teacher self --lora_rank 8 --max_pixels 262144"),
     ],
     ids=["polia", "vzero with LoRA"],
@@ -117,5 +117,6 @@ def test_smolvlm_trains_and_the_engine_follows(tmp_path, program, flags):
     print([step["sampler_gap"] for step in steps])
 
 
-def length_reward(completions, rows):
-    return [len(text) / 100 for text in completions]
+def place_reward(completions, rows):
+    """Never tied, so that every step moves the weights."""
+    return list(range(len(completions)))

@@ -32,7 +32,7 @@ class EngineSettings:
     max_length: int  # of a prompt and its completion
     memory_share: float  # of the GPU, while the engine is awake
     seed: int = 0
-    world_size: int = 1
+    distributed: bool = False  # the process is a rank that torchrun or accelerate started
 
 
 class VllmRollout:
@@ -95,8 +95,8 @@ class VllmRollout:
         for part in (config, self._encoder.processor):
             part.save_pretrained(self._folder.name)
         on_gpu = {"enable_sleep_mode": True, "gpu_memory_utilization": settings.memory_share}
-        # On a CPU, a seeded request fails when its prefill is cut in two.
-        on_cpu = {"enforce_eager": True, "enable_chunked_prefill": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        # On a CPU, a seeded request fails when its prefill is cut in two, so the batch is large.
+        on_cpu = {"enforce_eager": True, "max_num_batched_tokens": 32_768, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         try:
             self._engine = LLM(
                 self._folder.name,
@@ -104,7 +104,7 @@ class VllmRollout:
                 dtype=str(settings.dtype).removeprefix("torch."),
                 hf_overrides={"head_dtype": "float32"},  # as in the loss
                 max_model_len=min(settings.max_length, config.get_text_config().max_position_embeddings),
-                distributed_executor_backend="uni" if settings.world_size == 1 else "external_launcher",
+                distributed_executor_backend="external_launcher" if settings.distributed else "uni",
                 enable_prefix_caching=True,
                 mm_processor_cache_gb=0,  # an image comes back an epoch later at the earliest
                 # The processor normalises: a dummy load overwrites the constants that the engine would use.
@@ -125,8 +125,12 @@ class VllmRollout:
             self._engine.wake_up(tags=["weights"])
 
     def _stop(self) -> None:
-        # Not the whole engine's shutdown, which would also end the trainer's process group.
-        self._engine.llm_engine.model_executor.shutdown()
+        if self._settings.distributed:  # an engine's shutdown ends the process group too
+            raise PoliaError(
+                "with several processes, only one trainer in a program can use vLLM; run them as separate "
+                "commands, or set rollout to transformers for the others"
+            )
+        self._engine.llm_engine.engine_core.shutdown()
         self._engine = VllmRollout._running = None
         self._folder.cleanup()
 

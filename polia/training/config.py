@@ -8,6 +8,7 @@ from typing import Any, ClassVar, get_args
 
 import torch
 from transformers import TrainingArguments
+from transformers.training_args import ParallelMode
 
 from polia_kernels import Aggregation
 
@@ -107,7 +108,7 @@ class TrainingConfig(TrainingArguments):
         if self.bf16 is None:
             self.bf16 = not self.use_cpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
         super().__post_init__()
-        if self.shard and not torch.distributed.is_initialized():
+        if self.shard and not self.distributed:
             raise PoliaError("shard needs several processes: start them with torchrun or accelerate launch")
         # With several GPUs in sight, Trainer would otherwise wrap the model in DataParallel.
         self._n_gpu: int = min(self.n_gpu, 1)
@@ -152,6 +153,10 @@ class TrainingConfig(TrainingArguments):
     @property
     def steps_per_batch(self) -> int:
         return 1
+
+    @property
+    def distributed(self) -> bool:
+        return self.parallel_mode == ParallelMode.DISTRIBUTED
 
     @property
     def token_budget(self) -> int:

@@ -122,7 +122,9 @@ class BaseTrainer(ParallelTrainer):
                 sharding.WholeCopy(policy, args.device, args.compute_dtype) if args.shard else policy
             )
         length = args.max_prompt_length + args.max_completion_length
-        settings = EngineSettings(args.device, args.compute_dtype, length, args.vllm_memory, args.seed, args.world_size)
+        settings = EngineSettings(
+            args.device, args.compute_dtype, length, args.vllm_memory, args.seed, args.distributed
+        )
         return VllmRollout(policy, self.encoder, settings)
 
     def make_companions(self, policy: PreTrainedModel) -> list[PreTrainedModel]:
