@@ -15,7 +15,7 @@ from polia_kernels import PolicyObjective, linear_policy_loss, policy_loss
 
 ON_GPU = DEVICE.type == "cuda"
 SPARSE_TOLERANCE = 0.01
-# What TRL's trainers use on a GPU. On a CPU, the fastest of the powers of two from 256 up.
+# What TRL's trainers use on a GPU. A CPU is about twice as fast with tiles that fit its cache.
 TRL_COLUMNS = 32_768 if ON_GPU else 512
 COMPILED_ROWS = 4096 if ON_GPU else 1024
 

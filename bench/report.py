@@ -36,7 +36,7 @@ def memory_cell(row, _):
 
 def error_cell(row, _):
     error = row.get("gradient_error")
-    return None if error is None else f"{error:.2%}" if error >= 1e-4 else f"{error:.0e}"
+    return None if error is None else f"{error:.2%}" if error >= 1e-4 else "<0.01%"
 
 
 def columns_cell(row, _):

@@ -7,7 +7,7 @@ import torch
 
 from bench.conftest import DEVICE
 from bench.loss_inputs import Case, exact_gradients, gradient_error, make_batch, token_losses
-from bench.loss_peers import ON_GPU, ROWS, SPARSE_TOLERANCE
+from bench.loss_peers import ON_GPU, ROWS, SPARSE_TOLERANCE, TRL_COLUMNS
 from polia_kernels import linear_reverse_kl
 
 BARE = "bare products"
@@ -30,7 +30,7 @@ def pytest_generate_tests(metafunc):
     """Rows of one case run side by side, and share its inputs."""
     dry_run = metafunc.config.getoption("--dry-run")
     if metafunc.function is test_reverse_kl:
-        cases = [DRY_RUN] if dry_run else [Case(16_384 if ON_GPU else 2048, *head) for head in HEADS]
+        cases = [DRY_RUN] if dry_run else [Case(16_384 if ON_GPU else 1024, *head) for head in HEADS]
         plan = {case: ["polia", BARE, "TRL"] for case in cases}
     else:
         plan = {DRY_RUN: EVERYONE, DRY_RUN._replace(kind="ragged"): RAGGED} if dry_run else PLAN
@@ -104,7 +104,7 @@ def test_policy_loss(case, row, measure, benchmark):
         time_and_check(measure, benchmark, group, case, row, partial(ROWS[row], batch), expected)
 
 
-def test_reverse_kl(case, row, measure, benchmark):
+def test_reverse_kl(case, row, measure, benchmark, monkeypatch):
     batch, teacher, expected = problem(case, distill=True)
     group, hidden, weight = f"Reverse KL: {case.title}", batch.hidden, batch.weight
     gate = torch.ones_like(batch.advantages)
@@ -115,6 +115,7 @@ def test_reverse_kl(case, row, measure, benchmark):
 
     def trl():
         kernels = pytest.importorskip("trl.kernels.chunked_divergence", reason="TRL is not installed")
+        monkeypatch.setattr(kernels, "VOCAB_CHUNK_SIZE", TRL_COLUMNS)
         heads = hidden.flatten(0, 1), weight, None, teacher.flatten(0, 1), weight.detach(), None
         return kernels.ChunkedDivergenceFunction.apply(*heads, 1.0)[0].mean()
 

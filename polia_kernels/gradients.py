@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .head import Chunk, Head, operand, product, row_step
-from .memory import large_empty
 from .sparse import Selection, select_columns
 from .tokens import GAIN
 
@@ -41,8 +40,8 @@ class HeadGradients:
         # A single product needs no accumulator, which at a few hundred tokens costs as much as the product.
         at_once = chunks <= 1 and tolerance is None and head.weight.dtype == self._result_dtype
         self._hidden = hidden.new_zeros(hidden.shape if wanted[0] else (0,))
-        self._weight = large_empty(
-            hidden, weight.shape if wanted[1] else (0,), self._result_dtype if at_once else torch.float32
+        self._weight = hidden.new_empty(
+            weight.shape if wanted[1] else (0,), dtype=self._result_dtype if at_once else torch.float32
         )
         self._bias = hidden.new_zeros(weight.shape[:1] if wanted[2] else (0,), dtype=torch.float32)
 

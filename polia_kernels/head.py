@@ -9,7 +9,6 @@ from torch import Tensor
 
 from . import rows_torch
 from .checks import check_tensor
-from .memory import large_empty
 
 # A GPU needs thousands of rows per chunk before moving the fp32 weight gradient stops mattering.
 _DEFAULT_WORKSPACE_BYTES = {"cuda": 3 << 30, "cpu": 1 << 29}
@@ -103,10 +102,10 @@ class Head:
         """Yields each chunk, with room for its gradient, and its logits [n, V]. All reuse the same memory."""
         if not chunks:
             return
-        logits = large_empty(hidden, (len(chunks[0]), len(self.weight)), torch.float32)
+        logits = hidden.new_empty((len(chunks[0]), len(self.weight)), dtype=torch.float32)
         gradient = None
         if with_gradient:
-            gradient = logits if self.dtype == torch.float32 else large_empty(hidden, logits.shape, self.dtype)
+            gradient = logits if self.dtype == torch.float32 else torch.empty_like(logits, dtype=self.dtype)
         for positions in chunks:
             states = states_at(hidden, positions)
             room = None if gradient is None else gradient[: len(positions)]

@@ -10,7 +10,6 @@ from torch.autograd.function import once_differentiable
 from .checks import check_tensor
 from .fused import LossOutput, fused_loss, summarize
 from .head import check_head, row_step
-from .memory import large_empty
 from .objective import PolicyObjective, Spans, token_weights
 from .sharding import unsharded
 from .surrogate import apply_surrogate, build_surrogate, policy_surrogate
@@ -135,7 +134,7 @@ def _logit_gradient(
 ) -> Tensor:
     live = slopes != 0 if entropy_slopes is None else (slopes != 0) | (entropy_slopes != 0)
     moving, still = flat_positions(live), flat_positions(~live)
-    gradient = large_empty(logits, logits.shape, logits.dtype)
+    gradient = logits.new_empty(logits.shape)
     gradient.flatten(0, 1).index_fill_(0, still, 0.0)
     targets = Targets(token_ids, live, excluded_ids, temperature, None)
     factors = RowFactors(logprobs, slopes, entropies, entropy_slopes)
