@@ -5,6 +5,7 @@ per position, whose excluded columns may be overwritten, or the whole batch [B, 
 `gradient` has the shape of `logits` and is contiguous; for a chunk it may be `logits` itself.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -14,7 +15,7 @@ from torch.nn.functional import pad
 from .tokens import GAIN, SERIES_RANGE, RowFactors, Scores, Surrogate, Targets
 
 # Rows are taken a few at a time, so that all sweeps after the first hit the cache.
-_BLOCK_ELEMENTS = 1 << 18
+_BLOCK_ELEMENTS = 1 << 20
 # exp() of less is lost in any sum, and would be slow to compute and to multiply.
 _LOWEST_EXPONENT = -60.0
 
@@ -185,7 +186,8 @@ def _tempered(rows: Tensor, origin: Tensor, targets: Targets) -> Tensor:
 
 
 def _exp(exponents: Tensor, targets: Targets) -> Tensor:
-    return _without_excluded(exponents.clamp_min_(_LOWEST_EXPONENT).exp(), targets)
+    # On some CPUs, exp takes three times as long as exp2.
+    return _without_excluded(exponents.clamp_min_(_LOWEST_EXPONENT).mul(math.log2(math.e)).exp2_(), targets)
 
 
 def _without_excluded(values: Tensor, targets: Targets) -> Tensor:

@@ -1,23 +1,12 @@
 """From hidden states to log-probs, entropies and `one_hot - softmax`, by the fastest route that applies."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 
-import torch
 from torch import Tensor
 
+from .capability import fuses_softmax
 from .head import Chunk, Head, row_step
 from .tokens import Targets
-
-# Compute capabilities on which `projection` has been checked and found faster.
-_FUSING_GENERATIONS: tuple[int, ...] = ()
-
-
-@cache
-def fuses_softmax(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether `projection` runs here. It needs bf16's range, and Hopper's shared memory and copy engine."""
-    on_nvidia = device.type == "cuda" and torch.version.hip is None
-    return on_nvidia and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in _FUSING_GENERATIONS
 
 
 class Scorer:

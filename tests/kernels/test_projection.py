@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 
-from polia_kernels import PolicyObjective, linear_logprobs, linear_policy_loss, projection, scorer
+from polia_kernels import PolicyObjective, capability, linear_logprobs, linear_policy_loss, projection, scorer
 from tests import reference
 from tests.kernels.cases import assert_agree, from_hidden, in_float64, make_case, run_loss
 
@@ -16,8 +16,9 @@ from tests.kernels.cases import assert_agree, from_hidden, in_float64, make_case
 def route(request, monkeypatch):
     """The device and dtype on which the projection runs, and the tolerance for its gradients."""
     if request.param == "cuda":
-        if not scorer.fuses_softmax(torch.device("cuda"), torch.bfloat16):
+        if torch.cuda.get_device_capability()[0] != 9:
             pytest.skip("needs a Hopper GPU")
+        assert capability.fuses_softmax(torch.device("cuda", torch.cuda.current_device()), torch.bfloat16)
         return "cuda", torch.bfloat16, 5e-3
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("the kernels run compiled on this machine")
@@ -26,6 +27,7 @@ def route(request, monkeypatch):
     monkeypatch.setattr(scorer, "fuses_softmax", lambda *_: True)
     # Small enough for several tiles and groups in every direction.
     monkeypatch.setattr(projection, "_TILING", projection._TILING._replace(rows=8, columns=64, depth=16, group=2))
+    monkeypatch.setattr(capability, "_TRIAL_SHAPE", (10, 24, 70))
     return "cpu", torch.float32, 1e-5
 
 
@@ -99,6 +101,23 @@ def test_linear_logprobs_takes_it_in_both_directions(route):
         return (logprobs * upstream).sum(), logprobs, {}
 
     assert_agree(run_loss(ours, case, None, 1.0), run_loss(plain, case, torch.float64, 1.0), tolerance)
+
+
+def test_the_trial_passes_without_touching_the_random_state(route):
+    before = torch.get_rng_state()
+    assert capability.passes_trial(torch.device(route[0]), route[1])
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "message"),
+    [("FLOOR", 0.0, "gave wrong results"), ("_MERGE_ROWS", 3, "failed with")],
+    ids=["padding counts as vocabulary", "does not compile"],
+)
+def test_the_trial_turns_down_a_faulty_projection(name, fault, message, route, monkeypatch):
+    monkeypatch.setattr(projection, name, fault)
+    with pytest.warns(UserWarning, match=message):
+        assert not capability.passes_trial(torch.device(route[0]), route[1])
 
 
 @pytest.mark.gpu
