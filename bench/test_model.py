@@ -66,5 +66,5 @@ def test_rollout(setup, name, measure):
         )
         return [len(sequence) - len(prompt.segment.token_ids) for sequence in sequences]
 
-    lengths = measure(f"rollout, {GROUP_SIZE} x {LENGTH} tokens", ours if name == "polia" else theirs, 2)
+    lengths = measure(f"SmolVLM rollout: {GROUP_SIZE} x {LENGTH} tokens", ours if name == "polia" else theirs, 2)
     assert lengths == [LENGTH] * GROUP_SIZE

@@ -16,12 +16,13 @@ ROWS = {
     "grpo-trl": {},
     "grpo-trl_liger": _LIGER,
     "grpo-trl_liger_bf16_weights": _LIGER | {"weights": torch.bfloat16},
-    "grpo_vllm-polia": {"vllm": True},
-    "grpo_vllm-trl": {"vllm": True} | (_LIGER if ON_GPU else {}),
     "distill-polia_sampled": {"loss": "sampled"},
     "distill-polia_exact": {"loss": "exact"},
     "distill-trl": {},
     "distill-trl_liger": _LIGER,
+    # Last, since an engine keeps its memory.
+    "grpo_vllm-polia": {"vllm": True},
+    "grpo_vllm-trl": {"vllm": True} | (_LIGER if ON_GPU else {}),
 }
 PHASES = {"grpo": ["step", "rollout", "update"], "distill": ["step", "rollout", "teacher", "update"]}
 
