@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 import time
 import zlib
 from collections import defaultdict
@@ -9,6 +10,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -26,6 +28,7 @@ from vzero import VZeroConfig, VZeroTrainer
 
 ON_GPU = DEVICE.type == "cuda"
 COMPUTE_DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+_PEAK_RESET = Path("/proc/self/clear_refs")
 
 
 @dataclass(frozen=True)
@@ -181,9 +184,14 @@ def polia_trainer(work, processor, folder, method, parts, vllm=False, **settings
     return trainer, StepClock()
 
 
-def trl_trainer(work, processor, folder, method, parts, vllm=False, weights=torch.float32, **settings):
+def trl_trainer(work, processor, folder, method, parts, vllm=False, weights=torch.float32, our_loss=False, **settings):
     import datasets
     import trl
+
+    if our_loss:
+        from polia.adapters.trl import GRPOTrainer
+    else:
+        from trl import GRPOTrainer
 
     settings |= _common_settings(work, folder)
     settings |= {"per_device_train_batch_size": work.rollouts // parts, "gradient_accumulation_steps": parts}
@@ -214,7 +222,7 @@ def trl_trainer(work, processor, folder, method, parts, vllm=False, weights=torc
 
         config = trl.GRPOConfig(num_generations=work.group_size, beta=0.0, loss_type="grpo", **settings)
         with _engine_in_compute_dtype(vllm):
-            trainer = trl.GRPOTrainer(policy, reward, config, **shared)
+            trainer = GRPOTrainer(policy, reward, config, **shared)
     else:
         teacher = shapes.make_model(work.shape, processor, DEVICE, COMPUTE_DTYPE, seed=1)
         batch_tower_windows(teacher)
@@ -242,10 +250,7 @@ def time_steps(work, side, method, folder, callbacks=(), **settings):
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     modeling = import_module(f"transformers.models.{work.shape.family}.modeling_{work.shape.family}")
     while True:
-        gc.collect()
-        if ON_GPU:
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
+        _reset_peak_memory()
         try:
             # Liger replaces names in the model's module, which the next row must not inherit.
             with sdpa_kernel(backends), patch.dict(vars(modeling)):
@@ -261,9 +266,26 @@ def time_steps(work, side, method, folder, callbacks=(), **settings):
     details = {"micro_batches": parts, "optimizer": optimizer(), "first_step_seconds": clock.seconds[0]["step"]}
     if side == "polia":
         details["sampler_gap"] = max(log["sampler_gap"] for log in clock.logs)
-    if ON_GPU:
-        details |= {"gpu": torch.cuda.get_device_name(), "peak_bytes": torch.cuda.max_memory_allocated()}
+    details |= _peak_memory()
     return Timing({phase: [step[phase] for step in clock.seconds[1:]] for phase in clock.seconds[-1]}, details)
+
+
+def _reset_peak_memory():
+    gc.collect()
+    if ON_GPU:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    elif _PEAK_RESET.exists():
+        _PEAK_RESET.write_text("5")
+
+
+def _peak_memory():
+    """On a CPU, of the whole process, with whatever its allocator kept from earlier rows. Only Linux tells."""
+    if ON_GPU:
+        return {"gpu": torch.cuda.get_device_name(), "peak_bytes": torch.cuda.max_memory_allocated()}
+    if not _PEAK_RESET.exists():
+        return {}
+    return {"peak_bytes": 1024 * int(re.search(r"VmHWM:\s*(\d+)", _PEAK_RESET.with_name("status").read_text())[1])}
 
 
 def _trl_parts(work):

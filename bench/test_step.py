@@ -14,6 +14,7 @@ _LIGER = {"use_liger_kernel": True}
 ROWS = {
     "grpo-polia": {},
     "grpo-trl": {},
+    "grpo-trl_with_our_loss": {"our_loss": True},
     "grpo-trl_liger": _LIGER,
     "grpo-trl_liger_bf16_weights": _LIGER | {"weights": torch.bfloat16},
     "distill-polia_sampled": {"loss": "sampled"},

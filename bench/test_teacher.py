@@ -42,7 +42,7 @@ def setup(request):
     teacher = Teacher(model.to(DEVICE, torch.bfloat16 if ON_GPU else torch.float32).eval(), encoder, ())
     torch.manual_seed(0)
     completions = torch.randint(100, 250, (GROUP_SIZE, length)).tolist()
-    return teacher, teacher.tree(row, make_views(row, "downsampled", random.Random(0)), completions), {}
+    return teacher, teacher.prompt(row, make_views(row, "downsampled", random.Random(0))).followed_by(completions), {}
 
 
 @pytest.mark.parametrize("name", ["fused", "separate"])
