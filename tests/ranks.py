@@ -1,4 +1,4 @@
-"""The runs of `test_parallel.py`. Under torchrun, each rank saves what it sampled and saw: ranks.py FOLDER CASE[:MODE]..."""
+"""The runs of `test_parallel.py`, each rank saving what it saw: torchrun -m tests.ranks FOLDER CASE[:MODE]..."""
 
 import os
 import sys

@@ -78,7 +78,8 @@ def test_the_newest_and_the_best_checkpoints_are_kept(tmp_path):
     ("change", "message"),
     [
         ({"seed": 1}, "seed was 42, now 1"),
-        ({"rows": ROWS[::-1]}, "questions was"),
+        ({"rows": ROWS[::-1]}, "row digest was"),
+        ({"rows": [row | {"answer": "9"} for row in ROWS]}, "row digest was"),
         ({"gradient_accumulation_steps": 1}, "prompts per step was 4, now 2"),
     ],
 )
@@ -90,6 +91,38 @@ def test_another_run_cannot_resume_or_restart_in_a_folder(tmp_path, change, mess
         path.rename(path.with_name(f"moved-{path.name}"))
     with pytest.raises(PoliaError, match=message):
         make_trainer(tmp_path, **change).train("latest")
+
+
+def test_resuming_a_finished_run_trains_no_further(tmp_path):
+    settings = {"max_steps": 3, "gradient_accumulation_steps": 1}  # it ends in mid-epoch
+    make_trainer(tmp_path, **settings).train("latest")
+    finished = (tmp_path / "model.safetensors").read_bytes()
+    (tmp_path / "model.safetensors").unlink()
+    assert make_trainer(tmp_path, **settings).train("latest").global_step == 3
+    assert (tmp_path / "model.safetensors").read_bytes() == finished
+
+
+def test_after_going_back_latest_follows_the_new_path(tmp_path):
+    make_trainer(tmp_path, max_steps=4, save_steps=1).train()
+    make_trainer(tmp_path, max_steps=2, save_steps=1, temperature=0.5).train(str(tmp_path / "checkpoint-1"))
+    assert make_trainer(tmp_path, max_steps=3, temperature=0.5).train("latest").global_step == 3
+    assert sorted(path.name for path in tmp_path.glob("superseded-*/*")) == ["checkpoint-3", "checkpoint-4"]
+
+
+def test_the_best_checkpoint_survives_a_move_of_the_folder(tmp_path):
+    settings = {"save_steps": 1, "eval_steps": 1, "eval_share": 0.25, "load_best_model_at_end": True}
+    make_trainer(tmp_path / "old", max_steps=2, save_total_limit=2, **settings).train()
+    folder = (tmp_path / "old").rename(tmp_path / "new")
+    make_trainer(folder, max_steps=4, save_total_limit=2, **settings).train("latest")
+    assert (folder / "model.safetensors").read_bytes() == (folder / "checkpoint-1" / "model.safetensors").read_bytes()
+
+
+def test_the_best_evaluation_has_a_checkpoint_when_saves_wait_for_a_batchs_end(tmp_path):
+    settings = {"save_steps": 1, "eval_steps": 1, "eval_share": 0.25, "load_best_model_at_end": True}
+    trainer = make_trainer(tmp_path, max_steps=4, gradient_accumulation_steps=1, updates_per_batch=2, **settings)
+    trainer.train()
+    assert [line["step"] for line in logged(tmp_path) if "eval_accuracy" in line] == [2, 4]
+    assert trainer.state.best_model_checkpoint == str(tmp_path / f"checkpoint-{trainer.state.best_global_step}")
 
 
 def test_latest_leaves_a_finished_run_with_no_checkpoint_alone(tmp_path):
@@ -121,7 +154,7 @@ def test_two_processes_cannot_train_in_one_folder(tmp_path):
     hold = f"import fcntl; fcntl.lockf(f := open({str(tmp_path / '.lock')!r}, 'w'), fcntl.LOCK_EX); input('held\\n')"
     with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
-        with pytest.raises(PoliaError, match="another process is training"):
+        with pytest.raises(PoliaError, match="another process is working"):
             make_trainer(tmp_path).train()
         other.communicate(b"\n")
 

@@ -88,3 +88,20 @@ def test_a_resume_restores_the_adapters_and_their_moving_average(tmp_path):
     for change, message in (({"lora_alpha": 1}, "lora_alpha 8"), ({"lora_targets": ["q_proj"]}, "other lora_targets")):
         with pytest.raises(PoliaError, match=message):
             vzero.make_trainer(tmp_path, "qwen3_vl", **settings | change).train(True)
+
+
+def test_an_adapter_loads_only_on_the_weights_that_it_was_trained_on(tmp_path):
+    start = saved_start(tmp_path, "qwen3_vl")
+    first = make_trainer(tmp_path / "first", model=start)
+    first.train()
+    second = make_trainer(tmp_path / "second", model=first.model, **LORA)
+    second.train()
+    torch.testing.assert_close(
+        logits(load_model(tmp_path / "second"), second), logits(second.model, second), rtol=1e-4, atol=1e-4
+    )
+    (tmp_path / "first").rename(tmp_path / "moved")
+    with pytest.raises(PoliaError, match="base model is missing"):
+        load_model(tmp_path / "second")
+    start.rename(tmp_path / "first")
+    with pytest.raises(PoliaError, match="was trained on other weights"):
+        load_model(tmp_path / "second", torch.bfloat16)

@@ -386,6 +386,13 @@ def test_bad_settings_are_refused_before_training(tmp_path, settings, message):
         make_trainer(tmp_path, **settings)
 
 
+def test_the_launchers_precision_is_adopted_or_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert PoliaConfig(str(tmp_path), use_cpu=True).compute_dtype == torch.bfloat16
+    with pytest.raises(PoliaError, match="mixed_precision is bf16"):
+        PoliaConfig(str(tmp_path), bf16=False)
+
+
 def test_a_row_with_no_answer_is_refused_only_where_one_is_needed(tmp_path):
     rows = [{"question": "Why?"}]
     assert len(make_trainer(tmp_path, rows=rows).train_dataset) == 1

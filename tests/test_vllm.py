@@ -1,11 +1,14 @@
 """What only the vLLM back end has, on a real engine. `test_rollout.py` holds the contract that it shares."""
 
 import json
+import random
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from transformers import set_seed
 
 from polia import PoliaError, Row
 from polia.cli import main
@@ -35,6 +38,15 @@ def test_each_cache_reset_is_needed(reset, monkeypatch):
         assert setup.largest_gap(setup.generate()) > 0.01
     except RuntimeError as error:  # the scheduler counts on image features that the reload has dropped
         assert "Encoder cache miss" in str(error)
+
+
+def test_an_engines_start_leaves_the_global_random_state_alone():
+    def draws_after(work):
+        set_seed(3)
+        work()
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    assert draws_after(Setup(*ON_VLLM).generate) == draws_after(lambda: None)
 
 
 def test_qwen3_5_agrees_in_bf16():

@@ -25,6 +25,7 @@ from polia.rollout.vllm_backend import EngineSettings, VllmRollout
 from polia.scoring.reading import Rollout, read_rollout
 from polia.training.config import option
 from polia.training.memory import out_of_memory_advice
+from polia.training.run_folder import sole_writer
 
 from .prepared_files import write_results
 
@@ -63,6 +64,10 @@ class PrepareConfig:
 def propose_boxes(model: str | Path, data: RowSource, config: PrepareConfig) -> None:
     """Writes `train.jsonl`, `ungrounded.jsonl` and `contact-sheet.jpg`. Run again, it goes on where it stopped."""
     folder = Path(config.output_dir)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise PoliaError("vzero prepare runs as one process; start it without torchrun")
+    if folder.is_file():
+        raise PoliaError(f"output_dir {folder} is a file")
     model_config, processor = loading.config_and_processor(model)
     uses_vllm = choose_backend(config.rollout, model_config, _device()) == "vllm"
     if config.vllm_memory is not None and not uses_vllm:
@@ -81,14 +86,15 @@ def propose_boxes(model: str | Path, data: RowSource, config: PrepareConfig) -> 
 
     rows, skipped = screen(load_rows(data).without("answer"), check, skip_bad=config.skip_bad_rows, progress=True)
     job = {"model": _identity(model), "rows": _fingerprint(rows), "max_completion_length": config.max_completion_length}
-    proposals = _resume(folder, {"format": PROGRESS_FORMAT} | job | asdict(encoder.settings))
-    if len(proposals) < len(rows):
-        with (folder / "progress.jsonl").open("a", encoding="utf-8") as log:
-            for batch in _propose(model, encoder, rows, len(proposals), config, uses_vllm):
-                proposals += batch
-                log.write("".join(json.dumps(proposal) + "\n" for proposal in batch))
-                log.flush()
-    write_results(folder, rows, proposals, skipped)
+    with sole_writer(folder):
+        proposals = _resume(folder, {"format": PROGRESS_FORMAT} | job | asdict(encoder.settings))
+        if len(proposals) < len(rows):
+            with (folder / "progress.jsonl").open("a", encoding="utf-8") as log:
+                for batch in _propose(model, encoder, rows, len(proposals), config, uses_vllm):
+                    proposals += batch
+                    log.write("".join(json.dumps(proposal) + "\n" for proposal in batch))
+                    log.flush()
+        write_results(folder, rows, proposals, skipped)
 
 
 def _identity(model: str | Path) -> str:
@@ -117,9 +123,8 @@ def _resume(folder: Path, job: dict[str, Any]) -> list[dict[str, Any]]:
     # A stop may have cut the last line short.
     lines = read_text(path).split("\n")[:-1] if path.is_file() else []
     if not lines:
-        if folder.is_file() or any((folder / name).exists() for name in ("train.jsonl", "ungrounded.jsonl")):
+        if any((folder / name).exists() for name in ("train.jsonl", "ungrounded.jsonl")):
             raise PoliaError(f"{folder} already holds other files; choose another output_dir")
-        folder.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(job) + "\n", encoding="utf-8")
         return []
     try:

@@ -18,9 +18,10 @@ from polia.data.sources import RowSource, load_rows
 from polia.errors import PoliaError
 from polia.models import loading, vocabulary
 from polia.models.families import family_of
+from polia.models.fingerprint import fingerprint
 from polia.models.prompts import PromptEncoder
 from polia.models.sharding import whole
-from polia.models.storage import fingerprint, restore_weights, save_weights
+from polia.models.storage import restore_weights, save_weights
 from polia.replay.tree import Segment
 from polia.scoring.reading import Rollout
 from polia.training.rollout_trainer import Batch, RolloutTrainer

@@ -20,8 +20,8 @@ from ..data.rows import Row
 from ..data.sources import RowSource
 from ..errors import PoliaError
 from ..models.adapters import adapters_off
+from ..models.fingerprint import fingerprint
 from ..models.loading import frozen_copy
-from ..models.storage import fingerprint
 from ..scoring.reading import Rollout
 from ..training.rollout_trainer import Batch, RolloutTrainer
 from .advantages import compute_advantages

@@ -17,12 +17,13 @@ from transformers import PreTrainedModel
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ..errors import PoliaError
+from .fingerprint import fingerprint
 from .sharding import whole
 
 _NAME = "default"
 _PREFIX = "base_model.model."  # of every key in peft's files
 # An adapter folder cannot have a config.json, or transformers would look for whole weights in it.
-_PROMPT_FILE = "prompt_settings.json"
+_NOTES_FILE = "polia.json"
 
 
 def add_adapters(model: PreTrainedModel, rank: int, alpha: float, targets: Sequence[str] | None) -> None:
@@ -40,9 +41,12 @@ def add_adapters(model: PreTrainedModel, rank: int, alpha: float, targets: Seque
             raise PoliaError(f"lora_targets: {unknown[0]} is not a layer that can take an adapter; there are {choices}")
         names = [name for found in chosen.values() for name in found]
     source = Path(model.config.name_or_path)
+    model.base_fingerprint = fingerprint(model, torch.bfloat16)
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=names)
     inject_adapter_in_model(config, model, _NAME)
-    config.base_model_name_or_path = str(source.resolve()) if source.name and source.is_dir() else model.name_or_path
+    config.base_model_name_or_path = (
+        str(source.resolve()) if source.name and source.is_dir() else model.config.name_or_path
+    )
     for module in model.modules():
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast would only undo that copy
@@ -78,7 +82,8 @@ def save_adapters(model: PreTrainedModel, state: Mapping[str, Tensor], folder: P
     model.peft_config[_NAME].save_pretrained(folder)
     weights = get_peft_model_state_dict(model, state, _NAME, save_embedding_layers=False)
     save_file({_PREFIX + name: value for name, value in weights.items()}, folder / SAFETENSORS_WEIGHTS_NAME)
-    (folder / _PROMPT_FILE).write_text(json.dumps(getattr(model.config, "polia", {})), encoding="utf-8")
+    notes = {"prompt": getattr(model.config, "polia", {}), "base": model.base_fingerprint}
+    (folder / _NOTES_FILE).write_text(json.dumps(notes), encoding="utf-8")
 
 
 def read_adapters(model: PreTrainedModel, folder: Path) -> dict[str, Tensor]:
@@ -100,12 +105,20 @@ def base_of(name: str | Path) -> str | None:
     return None if path is None else PeftConfig.from_json_file(path).get("base_model_name_or_path") or ""
 
 
-def saved_prompt_settings(name: str | Path) -> dict[str, Any] | None:
-    path = cached_file(str(name), _PROMPT_FILE, _raise_exceptions_for_missing_entries=False)
+def saved_notes(name: str | Path) -> dict[str, Any] | None:
+    """The prompt settings and the base model's fingerprint. An adapter from another tool has none."""
+    path = cached_file(str(name), _NOTES_FILE, _raise_exceptions_for_missing_entries=False)
     return None if path is None else json.loads(Path(path).read_text(encoding="utf-8"))
 
 
 def merge_into(base: PreTrainedModel, name: str | Path) -> PreTrainedModel:
+    notes = saved_notes(name)
+    # fp16 has rounded the weights in another way than the fingerprint does.
+    if notes and base.dtype != torch.float16 and notes["base"] != fingerprint(base, torch.bfloat16):
+        raise PoliaError(
+            f"{name} was trained on other weights than those in {base.name_or_path}; name the right ones as "
+            "base_model_name_or_path in its adapter_config.json"
+        )
     merged = PeftModel.from_pretrained(base, str(name), torch_device="cpu").merge_and_unload()
     vars(merged).pop("peft_config", None)
     return merged.requires_grad_()

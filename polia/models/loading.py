@@ -19,6 +19,8 @@ from .sharding import run_gathered
 def _loading(name: str | Path) -> Iterator[str]:
     try:
         yield str(Path(name).expanduser())
+    except PoliaError:
+        raise
     except (OSError, ValueError) as error:
         raise PoliaError(f"model {name} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
 
@@ -27,8 +29,11 @@ def base_model_of(name: str | Path) -> str | None:
     """For an adapter, the model that it goes on."""
     with _loading(name) as path:
         base = adapters.base_of(path)
-    if base == "":
-        raise PoliaError(f"{name} is an adapter that names no base model; set one in its adapter_config.json")
+    if base == "" or (base and Path(base).is_absolute() and not Path(base).is_dir()):
+        raise PoliaError(
+            f"{name} is an adapter whose base model is missing ({base or 'none is named'}); set "
+            "base_model_name_or_path in its adapter_config.json"
+        )
     return base
 
 
@@ -39,8 +44,8 @@ def _load_config(name: str | Path) -> Any:
             return AutoConfig.from_pretrained(path)
         config = _load_config(base)
         # An adapter from another tool has neither prompt settings nor a processor, and takes its base's.
-        if (settings := adapters.saved_prompt_settings(path)) is not None:
-            config.polia, config.name_or_path = settings, path
+        if notes := adapters.saved_notes(path):
+            config.polia, config.name_or_path = notes["prompt"], path
         return config
 
 

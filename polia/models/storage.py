@@ -1,6 +1,5 @@
 """Saves and restores the weights of a model in training: whole or sharded, with adapters or without."""
 
-import hashlib
 from pathlib import Path
 
 from torch import Tensor
@@ -10,16 +9,6 @@ from ..errors import PoliaError
 from . import adapters
 from .loading import load_model
 from .sharding import placed_like, whole
-
-_SAMPLED_PER_WEIGHT = 1024
-
-
-def fingerprint(model: PreTrainedModel) -> str:
-    """Of a model that is not sharded."""
-    digest = hashlib.sha256()
-    for weight in model.parameters():
-        digest.update(weight.detach().flatten()[:_SAMPLED_PER_WEIGHT].float().cpu().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def _stored_state(model: PreTrainedModel) -> dict[str, Tensor]:

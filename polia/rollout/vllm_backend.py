@@ -1,17 +1,21 @@
 """Samples with a vLLM engine that lives in the trainer's process and shares its device."""
 
 import copy
+import hashlib
 import logging
 import math
 import os
+import random
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from huggingface_hub import cached_assets_path
 from transformers import PreTrainedModel
 
 from ..errors import PoliaError
@@ -52,7 +56,8 @@ class VllmRollout:
         if self._sleeps:
             torch.cuda.empty_cache()  # the engine cannot use what the trainer's allocator holds
         if self._engine is None:
-            self._start()
+            with _global_state_kept(self._settings.device):
+                self._start()
         elif self._sleeps:
             self._engine.wake_up(tags=["weights"])
         self._push_weights()
@@ -86,20 +91,13 @@ class VllmRollout:
         from vllm import LLM
 
         logger.info("Starting vLLM.")
-        settings, config = self._settings, copy.deepcopy(self._model.config)
-        # A tied head is not loaded, so a sync would miss any copy that the engine has made of it.
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-        # The engine reads its processor from here, so it scales images as the trainer does.
-        self._folder = tempfile.TemporaryDirectory(prefix="polia-vllm-")
-        config.architectures = [type(self._model).__name__.removeprefix("FSDP")]
-        for part in (config, self._encoder.processor):
-            part.save_pretrained(self._folder.name)
+        settings, config = self._settings, self._model.config
         on_gpu = {"enable_sleep_mode": True, "gpu_memory_utilization": settings.memory_share}
         # On a CPU, a seeded request fails when its prefill is cut in two, so the batch is large.
         on_cpu = {"enforce_eager": True, "max_num_batched_tokens": 32_768, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         try:
             self._engine = LLM(
-                self._folder.name,
+                str(_describe_model(self._model, self._encoder.processor)),
                 load_format="dummy",
                 dtype=str(settings.dtype).removeprefix("torch."),
                 hf_overrides={"head_dtype": "float32"},  # as in the loss
@@ -132,7 +130,6 @@ class VllmRollout:
             )
         self._engine.llm_engine.engine_core.shutdown()
         self._engine = VllmRollout._running = None
-        self._folder.cleanup()
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
         from vllm import SamplingParams
@@ -171,6 +168,38 @@ class VllmRollout:
     def _request(self, prompt: Prompt) -> dict[str, Any]:
         token_ids, images = self._encoder.unexpanded(prompt.row)
         return {"prompt_token_ids": token_ids} | ({"multi_modal_data": {"image": images}} if images else {})
+
+
+def _describe_model(model: PreTrainedModel, processor: Any) -> Path:
+    """A folder with the config, and the processor that scales images as the trainer does.
+
+    It is named by its content, since vLLM keys its compiled graphs by the path.
+    """
+    config, home = copy.deepcopy(model.config), cached_assets_path("polia", "vllm")
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    # A tied head is not loaded, so a sync would miss any copy that the engine has made of it.
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    with tempfile.TemporaryDirectory(dir=home) as scratch:
+        draft = Path(scratch) / "draft"
+        for part in (config, processor):
+            part.save_pretrained(draft)
+        content = b"".join(path.read_bytes() for path in sorted(draft.rglob("*")) if path.is_file())
+        folder = home / hashlib.sha256(content).hexdigest()[:16]
+        with suppress(OSError):  # another rank or an earlier run has made it
+            draft.rename(folder)
+    return folder
+
+
+@contextmanager
+def _global_state_kept(device: torch.device) -> Iterator[None]:
+    """An engine's start seeds every global generator, and sets the precision of fp32 products."""
+    python, numpy, precision = random.getstate(), np.random.get_state(), torch.backends.cuda.matmul.fp32_precision
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+    random.setstate(python)
+    np.random.set_state(numpy)
+    if precision == "tf32":
+        torch.set_float32_matmul_precision("high")
 
 
 def _completion(output: Any, sampling: Sampling) -> Completion:

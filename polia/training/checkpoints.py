@@ -12,6 +12,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_N
 from transformers.trainer_utils import get_last_checkpoint
 
 from ..errors import PoliaError
+from ..models.adapters import has_adapters
 from ..models.sharding import is_sharded, placed_like, whole
 from ..models.storage import restore_weights, save_weights
 from . import run_folder
@@ -44,6 +45,8 @@ class ResumableTrainer(Trainer):
             self._random_state_from = checkpoint
             result = super().train(checkpoint, **options)
             self.save_model()
+        if not has_adapters(self.model):  # so that an adapter trained on it next names the right base
+            self.model.config.name_or_path = self.model.name_or_path = str(folder.resolve())
         return result
 
     def _starting_point(self, resume: str | bool | None, folder: Path) -> str | None:
@@ -64,6 +67,20 @@ class ResumableTrainer(Trainer):
             return None  # this run, killed before its first checkpoint
         run_folder.refuse_used_folder(folder)
         return checkpoint or None
+
+    def _run_epoch(self, *args: Any, **options: Any) -> None:
+        self._locate_best()
+        # Trainer would take one more step when a finished run is resumed in mid-epoch.
+        if self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **options)
+
+    def _locate_best(self, *, saving: bool = False) -> None:
+        """The state holds a path, and the folder may have moved since."""
+        best = Path(self.args.output_dir) / f"checkpoint-{self.state.best_global_step}"
+        if best.is_dir() or (saving and self.state.best_global_step == self.state.global_step):
+            self.state.best_model_checkpoint = str(best)
 
     def restore_random_state(self) -> None:
         """Trainer would do this after the step's rollouts and rewards, and not before them."""
@@ -106,8 +123,7 @@ class ResumableTrainer(Trainer):
         finally:
             self._staging = False
         self.save_companions(draft)
-        if self.state.best_global_step == self.state.global_step:
-            self.state.best_model_checkpoint = str(checkpoint)
+        self._locate_best(saving=True)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
             self.state.save_to_json(draft / TRAINER_STATE_NAME)

@@ -26,6 +26,7 @@ _UNSUPPORTED = {
     *("parallelism_config", "prediction_loss_only", "remove_unused_columns", "torch_compile"),
     *("torch_compile_backend", "torch_compile_mode", "use_cache", "use_liger_kernel"),
 }
+_SHARDABLE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd")
 
 
 def option(default: Any, description: str, choices: Any = None) -> Any:
@@ -101,6 +102,7 @@ class TrainingConfig(TrainingArguments):
         if (self.metric_for_best_model or "iou").removeprefix("eval_") not in ("accuracy", "iou"):
             raise PoliaError(f"metric_for_best_model must be accuracy or iou, not {self.metric_for_best_model}")
 
+        self._adopt_launcher_precision()
         # The kernels run on CPU and CUDA tensors only.
         self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()
         if self.use_cpu and self.fp16:
@@ -108,10 +110,29 @@ class TrainingConfig(TrainingArguments):
         if self.bf16 is None:
             self.bf16 = not self.use_cpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
         super().__post_init__()
-        if self.shard and not self.distributed:
-            raise PoliaError("shard needs several processes: start them with torchrun or accelerate launch")
+        self._check_ranks()
         # With several GPUs in sight, Trainer would otherwise wrap the model in DataParallel.
         self._n_gpu: int = min(self.n_gpu, 1)
+
+    def _adopt_launcher_precision(self) -> None:
+        launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        if launched in ("bf16", "fp16") and self.bf16 is None and not self.fp16:
+            setattr(self, launched, True)
+        if launched != "no" and not getattr(self, launched, False):
+            raise PoliaError(f"accelerate's mixed_precision is {launched}, which contradicts bf16 and fp16 here")
+        if self.shard and self.fp16:
+            raise PoliaError("shard does not support fp16; use bf16")
+
+    def _check_ranks(self) -> None:
+        if self.shard and not self.distributed:
+            raise PoliaError("shard needs several processes: start them with torchrun or accelerate launch")
+        if self.shard and self.optim.value not in _SHARDABLE_OPTIMIZERS:
+            raise PoliaError(f"with shard, optim must be one of {', '.join(_SHARDABLE_OPTIMIZERS)}")
+        if self.distributed and self.accelerator_config.dispatch_batches:
+            raise PoliaError("dispatch_batches is not supported: each process reads its own rows")
+        checkpointing = getattr(self, "activation_checkpointing_kwargs", None) or self.gradient_checkpointing_kwargs
+        if self.distributed and (checkpointing or {}).get("use_reentrant"):
+            raise PoliaError("use_reentrant is not supported on several processes")
 
     def _check_scaling(self) -> None:
         launched_with = (
@@ -119,8 +140,6 @@ class TrainingConfig(TrainingArguments):
         )
         if self.fsdp or self.fsdp_config or any(launched_with):
             raise PoliaError("polia shards models itself: launch as for plain multi-GPU training, and set shard")
-        if self.shard and self.fp16:
-            raise PoliaError("shard does not support fp16; use bf16")
         if self.shard:
             self.refuse_changed("with shard", "ddp_bucket_cap_mb")
         if not self.ddp_find_unused_parameters or self.ddp_broadcast_buffers:

@@ -54,6 +54,13 @@ class RolloutTrainer(BaseTrainer):
         if self._guard:
             self.add_callback(self._guard)
 
+    def _wrap_model(self, *args: Any, **options: Any) -> Any:
+        if self.uses_vllm:
+            # The engine's start moves the process to another CUDA stream, which DDP must see from the first.
+            with self.meter.timing("rollout"), self.sampler.awake():
+                pass
+        return super()._wrap_model(*args, **options)
+
     def score(self, batches: list[Batch]) -> None:
         """Fills in `scores` for this rank's batches of one sampling, of which there may be none."""
         raise NotImplementedError
@@ -181,12 +188,15 @@ class _SaveBetweenBatches(TrainerCallback):
 
     def __init__(self, waiting: deque[list[Batch]]) -> None:
         self._waiting = waiting
-        self._due = False
+        self._due: set[str] = set()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._waiting.clear()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        due = self._due or control.should_save
-        self._due = due and bool(self._waiting) and not control.should_training_stop
-        control.should_save = due and not self._due
+        # An evaluation that may pick the best checkpoint waits with it.
+        flags = ["should_save", *["should_evaluate"] * bool(args.metric_for_best_model)]
+        due = self._due | {flag for flag in flags if getattr(control, flag)}
+        self._due = due if self._waiting and not control.should_training_stop else set()
+        for flag in flags:
+            setattr(control, flag, flag in due - self._due)

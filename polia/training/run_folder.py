@@ -4,7 +4,9 @@ import errno
 import fcntl
 import json
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -70,7 +72,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
         except OSError as error:
             # Any other error is from a cluster file system that has no locks.
             if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise PoliaError(f"another process is training in {folder}") from None
+                raise PoliaError(f"another process is working in {folder}") from None
         for old in (folder / _STAGING).glob(f"{_REPLACED}*"):
             if not (home := folder / old.name.removeprefix(_REPLACED)).exists():
                 old.rename(home)
@@ -89,6 +91,11 @@ def publish(checkpoint: Path) -> None:
     draft = drafts / checkpoint.name
     for path in (*draft.rglob("*"), draft):
         _flush(path)
+    # After a resume from an earlier checkpoint, the later ones belong to a path that the run has left.
+    if later := [path for path in _checkpoints(checkpoint.parent) if _step(path) > _step(checkpoint)]:
+        aside = Path(tempfile.mkdtemp(prefix="superseded-", dir=checkpoint.parent))
+        for path in later:
+            path.rename(aside / path.name)
     if checkpoint.exists():
         checkpoint.rename(drafts / f"{_REPLACED}{checkpoint.name}")
     draft.rename(checkpoint)
@@ -97,17 +104,22 @@ def publish(checkpoint: Path) -> None:
 
 
 def drop_old_checkpoints(newest: Path, limit: int | None, best: str | None) -> None:
-    """Keeps `limit` of those up to `newest`, and always that and the best."""
+    """Keeps `limit` of them, and always the newest and the best."""
     if not limit or limit < 0:
         return
-    folder = newest.parent
-    steps = {path: step for path in folder.glob("checkpoint-*") if (step := path.name.partition("-")[2]).isdecimal()}
-    earlier = sorted((path for path in steps if int(steps[path]) <= int(steps[newest])), key=lambda x: int(steps[x]))
-    kept = {newest.name, *([Path(best).name] if best else [])}
-    for old in [path for path in earlier if path.name not in kept][: max(len(earlier) - max(limit, len(kept)), 0)]:
+    checkpoints, kept = _checkpoints(newest.parent), {newest.name, *([Path(best).name] if best else [])}
+    surplus = max(len(checkpoints) - max(limit, len(kept)), 0)
+    for old in [path for path in checkpoints if path.name not in kept][:surplus]:
         # Moved first, so that half a checkpoint is never seen.
-        old.rename(staging(folder))
-        shutil.rmtree(staging(folder))
+        shutil.rmtree(old.rename(staging(newest.parent)))
+
+
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)), key=_step)
 
 
 def _flush(path: Path) -> None:

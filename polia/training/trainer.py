@@ -21,7 +21,6 @@ from ..errors import PoliaError
 from ..models import adapters, loading, sharding, vocabulary
 from ..models.families import can_pack
 from ..models.prompts import Prompt, PromptEncoder
-from ..models.storage import fingerprint
 from ..replay.tree import Segment
 from ..rollout.choice import TransformersSampler, choose_backend
 from ..rollout.interface import RolloutBackend, Sampler, Sampling
@@ -109,9 +108,11 @@ class BaseTrainer(ParallelTrainer):
         loading.prepare_for_training(policy, freeze_vision=args.freeze_vision)
         policy.config.polia = self.encoder.settings.apart_from(args.method_prompt)
         if args.lora_rank:
-            self.companions["base model"] = fingerprint(policy)
+            if not policy.config.name_or_path:
+                logger.warning("The model comes from no folder, so its adapters will not load until it is saved too.")
             set_seed(args.seed)  # every rank must draw the same adapters
             adapters.add_adapters(policy, args.lora_rank, args.lora_alpha or 2 * args.lora_rank, args.lora_targets)
+            self.companions["base model"] = policy.base_fingerprint
             loading.narrow_frozen_layers(policy, args.compute_dtype)
         return policy
 
@@ -190,11 +191,15 @@ class BaseTrainer(ParallelTrainer):
 
     def identity(self) -> dict[str, Any]:
         args, rows = self.args, self.train_dataset
-        questions = [rows[index].question for index in range(0, len(rows), -(-len(rows) // _ROWS_IN_IDENTITY))]
+        sampled = (rows[index] for index in range(0, len(rows), -(-len(rows) // _ROWS_IN_IDENTITY)))
+        content = [
+            (row.question, row.answer, row.boxes, [one.name for one in row.images if isinstance(one, Path)])
+            for row in sampled
+        ]
         return {
             "method": args.method,
             "rows": len(rows),
-            "questions": hashlib.sha256(json.dumps(questions).encode()).hexdigest()[:16],
+            "row digest": hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16],
             "prompts per step": args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
             **{name: getattr(args, name) for name in ("seed", "data_seed", "train_sampling_strategy")},
         }
