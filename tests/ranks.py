@@ -37,7 +37,7 @@ CASES = {
         {"family": "qwen2_vl", "loss": "exact", "teacher": "self", "teacher_decay": 0.5, "tied": True},
     ),
     "warmup": ("warmup", {}),
-    "vllm": ("polia", {"rollout": "vllm", "lora_rank": 2}),
+    "vllm": ("polia", {"rollout": "vllm", "lora_rank": 2, "lora_alpha": 32}),
 }
 
 
