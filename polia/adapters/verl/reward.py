@@ -1,0 +1,19 @@
+"""POLIA's rule-based reward, as a `custom_reward_function` of verl's."""
+
+from pathlib import Path
+from typing import Any
+
+from ...data.rows import parse_row
+from ...errors import PoliaError
+from ...method.rewards import BUILT_IN_REWARDS, WeightedRewards
+
+
+def compute_score(
+    data_source: str, solution_str: str, ground_truth: Any, extra_info: Any, reward_weights: list[float] | None = None
+) -> dict[str, float]:
+    """verl trains on "score", logs the rest, and reports "acc" at validation."""
+    row = parse_row({"question": "?", "answer": ground_truth}, Path())
+    if row.answer is None:
+        raise PoliaError(f"a row of {data_source} has no reward_model.ground_truth, which the answer reward needs")
+    totals, terms = WeightedRewards(list(BUILT_IN_REWARDS.values()), reward_weights)([solution_str], [row])
+    return {"score": totals[0], "acc": terms["answer"][0], "format": terms["format"][0]}

@@ -1,0 +1,30 @@
+"""Reads our own section of verl's configuration, and refuses verl's options where they would be ignored."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from omegaconf import OmegaConf
+
+from ...errors import PoliaError
+
+Settings = TypeVar("Settings", bound=Any)
+
+
+def read_section(config: Any, section: str, kind: type[Settings]) -> Settings:
+    """The dataclass `kind`, from overrides such as `+polia.omega=0.5`."""
+    given, defaults = dict(config.get(section) or {}), {field.name: field.default for field in fields(kind)}
+    for name, value in given.items():
+        if name not in defaults:
+            raise PoliaError(f"{section}.{name} is not an option under verl; there are {', '.join(defaults)}")
+        if isinstance(defaults[name], float) and not (type(value) in (int, float) and math.isfinite(value)):
+            raise PoliaError(f"{section}.{name} must be a finite number, not {value!r}")
+    return kind(**given)
+
+
+def require(config: Any, reason: str, values: Mapping[str, Any]) -> None:
+    """`values` are by dotted name. An option that verl's configuration lacks counts as None."""
+    for name, needed in values.items():
+        if (given := OmegaConf.select(config, name)) != needed:
+            raise PoliaError(f"{name} must be {'unset' if needed is None else needed}, not {given}: {reason}")

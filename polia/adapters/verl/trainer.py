@@ -1,0 +1,91 @@
+"""POLIA's advantages. verl's advantage estimators never see a token or a box, so this is a trainer."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transfer_queue
+from tensordict import TensorDict
+from verl.trainer.ppo.v1.trainer_base import register_trainer
+
+from ...errors import PoliaError
+from ...method.advantages import compute_advantages
+from ...models.families import BoxFrame
+from ...models.prompts import Prompt, PromptSettings, frame_size
+from ...models.vocabulary import Vocabulary
+from ...replay.tree import Segment
+from ...rollout.interface import Completion
+from ...scoring.reading import Rollout, read_rollout
+from .samples import read_sample
+from .settings import read_section, require
+from .steps import GroupTrainer, means
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class PoliaSettings:
+    omega: float = 1.0
+    extrinsic_weight: float = 1.0
+    unmatched_penalty: float = 0.0
+    box_frame: BoxFrame | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.omega or self.extrinsic_weight or self.unmatched_penalty):
+            raise PoliaError("polia.omega and polia.extrinsic_weight are both 0, so there is nothing to learn from")
+
+
+@register_trainer("polia")
+class PoliaTrainer(GroupTrainer):
+    def __init__(self, config: Any) -> None:
+        self._settings = read_section(config, "polia", PoliaSettings)
+        grpo = {"algorithm.adv_estimator": "grpo", "algorithm.norm_adv_by_std_in_grpo": True}
+        require(config, "POLIA's extrinsic advantage is GRPO's", grpo)
+        super().__init__(config)
+
+    def _init_tokenizer(self) -> None:
+        super()._init_tokenizer()
+        if self.processor is None:
+            raise PoliaError("POLIA needs a vision-language model, but verl found no processor for this one")
+        self._vocabulary = Vocabulary(self.processor)
+        self._frame = PromptSettings(box_frame=self._settings.box_frame).completed_for(self.processor.config).box_frame
+
+    def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        # verl's own step also applies the KL penalty to the rewards, and the rollout correction.
+        rows = self.groups(batch)
+        stored = super()._compute_advantage(batch, metrics)
+        reward_field = "token_level_rewards" if self.config.algorithm.use_kl_in_reward else "rm_scores"
+        data = self.fetch(stored, "responses", "loss_mask", "response_mask", reward_field)
+        groups = [self._read_group(batch, group, data) for group in rows]
+        if self._settings.omega and not any(group[0].prompt.row.boxes for group in groups):
+            logger.warning("No row of this step has a 'boxes' column with a box in it, so the step is plain GRPO.")
+
+        order = [row for group in rows for row in group]
+        rewards = data[reward_field].to_padded_tensor(0.0).sum(dim=1)[order].tolist()
+        per_rollout, spans, figures = compute_advantages(groups, rewards, self._settings)
+        mask = data["response_mask"].to_padded_tensor(0)
+        advantages = torch.zeros(mask.shape)  # [B, T]
+        advantages[order] = per_rollout[:, None].float()
+        for rollout, start, stop, value in zip(*(part.tolist() for part in spans), strict=True):
+            advantages[order[rollout], start:stop] += value
+        advantages *= mask
+        metrics.update(means("polia", figures))
+        return self.store(stored, data["response_mask"], advantages=advantages, returns=advantages)
+
+    def _read_group(self, batch: Any, rows: list[int], data: TensorDict) -> list[Rollout]:
+        prompt = self._read_prompt(batch.keys[rows[0]], batch.partition_id)
+        # Text that a tool wrote is not the model's grounding.
+        blank = self._vocabulary.encode("?")[0]
+        written = [data["responses"][row].where(data["loss_mask"][row].bool(), blank).tolist() for row in rows]
+        return [read_rollout(prompt, Completion(ids, [], truncated=True), self._vocabulary) for ids in written]
+
+    def _read_prompt(self, key: str, partition: str) -> Prompt:
+        """One at a time, and without its pixels: a whole step's would not fit the driver."""
+        sample = transfer_queue.kv_batch_get([key], partition)
+        columns = {name: sample[name][0] for name in sample.keys()}  # noqa: SIM118 - it iterates over rows
+        row, size = read_sample(columns)
+        frame = size
+        if row.boxes:
+            frame = frame_size(self._frame, size, columns["multi_modal_inputs"], self.processor.image_processor)
+        return Prompt(replace(row, images=(), extra={}), Segment(torch.empty(0)), size, frame)
