@@ -39,11 +39,13 @@ def error_cell(row, _):
     return None if error is None else f"{error:.2%}" if error >= 1e-4 else "<0.01%"
 
 
-def columns_cell(row, _):
-    return f"{row['columns_kept']:.0%}" if "columns_kept" in row else None
+def sparse_cell(row, rows):
+    if "columns_kept" not in row:
+        return None
+    return f"{error_cell(row, rows)} error; {row['columns_kept']:.0%} of the head's rows get a gradient"
 
 
-METRICS = {"time": time_cell, "memory": memory_cell, "error": error_cell, "columns": columns_cell}
+METRICS = {"time": time_cell, "memory": memory_cell, "error": error_cell, "sparse": sparse_cell}
 
 
 def load(paths):
@@ -89,10 +91,12 @@ def plot(families, family, path):
     everyone = list(dict.fromkeys(name for cases in panels for rows in cases.values() for name in rows))
     for axes, cases in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels, strict=True):
         cases = {case: rows for case, rows in cases.items() if FLOOR in rows}
-        names = [name for name in everyone if name != FLOOR and all(name in rows for rows in cases.values())]
+        common = [name for name in everyone if 2 * sum(name in rows for rows in cases.values()) > len(cases)]
+        names = [name for name in common if name != FLOOR]
         for index, name in enumerate(names):
-            places = [case + 0.8 * ((index + 0.5) / len(names) - 0.5) for case in range(len(cases))]
-            ratios = [rows[name]["seconds"] / rows[FLOOR]["seconds"] for rows in cases.values()]
+            timed = {slot: rows for slot, rows in enumerate(cases.values()) if name in rows}
+            places = [slot + 0.8 * ((index + 0.5) / len(names) - 0.5) for slot in timed]
+            ratios = [rows[name]["seconds"] / rows[FLOOR]["seconds"] for rows in timed.values()]
             bars = axes.bar(places, ratios, 0.8 / len(names), label=name, color=f"C{everyone.index(name)}")
             axes.bar_label(bars, fmt="%.2f", fontsize=7)
         axes.axhline(1, color="black", linewidth=0.6, zorder=0)

@@ -41,12 +41,8 @@ def _agrees(device: torch.device, dtype: torch.dtype, *, with_gradient: bool) ->
     count, size, vocab = _TRIAL_SHAPE
     generator = torch.Generator(device).manual_seed(0)
     # Multiples of 1/8, so that the plain logits are exact even in TF32.
-    hidden, weight = (
-        torch.randint(-4, 5, (count + vocab, size), generator=generator, device=device)
-        .float()
-        .div(8)
-        .split([count, vocab])
-    )
+    eighths = torch.randint(-4, 5, (count + vocab, size), generator=generator, device=device)
+    hidden, weight = (eighths.float() / 8).split([count, vocab])
     positions = torch.arange(count, device=device)
     token_ids = positions[None] * (vocab // count)
     targets, scores = Targets(token_ids, token_ids >= 0, None, 1.0, None), zero_scores(token_ids)
