@@ -14,7 +14,7 @@ from verl.utils.tokenizer.continuous_token_wiring import create_continuous_token
 from polia.adapters.verl.samples import read_sample
 from polia.adapters.verl.settings import read_section
 from polia.errors import PoliaError
-from polia.models.prompts import _thickened
+from polia.models.prompts import thickened
 
 from .teacher import AFTER_CROP, BEFORE_CROP
 from .verl_settings import VZeroSettings
@@ -71,7 +71,7 @@ class TwoViewWorker(_Worker):
         image = next((part for part in content if part["type"] == "image"), {})
         limits = {name: image[name] for name in ("min_pixels", "max_pixels") if name in image}
         before, after = ({"type": "text", "text": text} for text in (BEFORE_CROP, AFTER_CROP))
-        shown = {"type": "image", "image": _thickened(crop), **limits}
+        shown = {"type": "image", "image": thickened(crop), **limits}
         messages = [*earlier, last | {"content": [*content, before, shown, after]}]
         images, videos, audios = await self.dataset_cls.process_multi_modal_info(
             messages, image_patch_size=self.processor.image_processor.patch_size, config=self.config.data

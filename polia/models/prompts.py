@@ -115,7 +115,7 @@ class PromptEncoder:
         """For an engine that runs the processor itself: the ids, with one placeholder per image, and the images."""
         text = self._render(row.question, len(row.images))
         token_ids = self.processor.tokenizer.encode(text, add_special_tokens=not self._has_start_token(text))
-        return token_ids, [_thickened(load_image(source)) for source in row.images]
+        return token_ids, [thickened(load_image(source)) for source in row.images]
 
     def length(self, row: Row, sizes: list[Size], branch: tuple[str, Size, str] | None = None) -> int:
         """The prompt's length in tokens, with a `branch` as in `encode_branches`.
@@ -167,7 +167,7 @@ class PromptEncoder:
     def _process(self, text: str, images: list[Image.Image], *, opens: bool = True) -> Segment:
         inputs = self.processor(
             text=[text],
-            images=[[_thickened(image) for image in images]] if images else None,
+            images=[[thickened(image) for image in images]] if images else None,
             add_special_tokens=opens and not self._has_start_token(text),
             return_tensors="pt",
         )
@@ -191,7 +191,7 @@ def frame_size(frame: BoxFrame | None, image_size: Size, tensors: Mapping[str, A
     return columns * image_processor.patch_size, rows * image_processor.patch_size
 
 
-def _thickened(image: Image.Image) -> Image.Image:
+def thickened(image: Image.Image) -> Image.Image:
     """Stretches a very thin image. Unlike padding, that leaves each box at the same share of each side."""
     least = -(-max(image.size) // _MAX_ASPECT_RATIO)
     return image if min(image.size) >= least else image.resize((max(image.width, least), max(image.height, least)))

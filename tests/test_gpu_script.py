@@ -1,0 +1,24 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPT = Path(__file__).parents[1] / "bench" / "gpu.sh"
+
+
+def test_the_dry_run_goes_through_every_part(tmp_path):
+    settings = {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([SCRIPT, "--dry-run", tmp_path], env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:]
+    assert [line.split(":")[0] for line in (tmp_path / "summary.txt").read_text().splitlines()] == [
+        "tests",
+        "losses",
+        "steps",
+    ]
+    for name, families in (
+        ("losses", {"Policy loss", "Reverse KL", "object_advantages"}),
+        ("steps", {"grpo", "distill"}),
+    ):
+        groups = " ".join(row["group"] for row in json.loads((tmp_path / f"{name}.json").read_text())["benchmarks"])
+        assert all(family in groups for family in families)
