@@ -60,7 +60,7 @@ def compare(teacher, rows):
     for row, answers in zip(rows, ANSWERS, strict=True):
         end = encoder.processor.tokenizer.eos_token_id
         completions = [[*encoder.vocabulary.encode(f" {answer}."), end] for answer in answers]
-        tree = teacher.tree(row, make_views(row, "downsampled", rng), completions)
+        tree = teacher.prompt(row, make_views(row, "downsampled", rng)).followed_by(completions)
         positive, negative = teacher.score([tree]).logprobs
         scores = evidence_scores(positive, negative, completion_tokens(tree.children[:1])[1])
         measures = {"evidence score": scores, "positive view": positive.sum(1), "negative view": negative.sum(1)}

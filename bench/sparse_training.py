@@ -26,7 +26,7 @@ def train(start, folder, seed, tolerance):
         return selection
 
     with patch("polia_kernels.gradients.select_columns", recording):
-        metrics = reinforce(start, folder, seed, gradient_tolerance=tolerance, disable_tqdm=True)
+        metrics = reinforce(start, folder, seed, gradient_tolerance=tolerance)
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return metrics, [line for line in lines if "reward" in line], kept or [1.0]
 

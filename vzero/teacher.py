@@ -35,10 +35,6 @@ class Teacher:
         """The image and question, and below them each crop. The student's own token ids go below those."""
         return self.encoder.encode_branches(row, BEFORE_CROP, crops, AFTER_CROP)
 
-    def tree(self, row: Row, crops: Sequence[Image.Image], completions: Sequence[Sequence[int]]) -> Segment:
-        """The image and question, below them each crop, and below each crop the student's own token ids."""
-        return self.prompt(row, crops).followed_by(completions)
-
     @torch.no_grad()
     def score(self, trees: Sequence[Segment]) -> TeacherScores:
         device, head = self.model.device, self.model.get_output_embeddings()

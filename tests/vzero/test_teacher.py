@@ -29,7 +29,10 @@ def test_both_views_equal_separate_plain_forwards(family, device):
     forwards = []
     model.get_decoder().register_forward_pre_hook(lambda *_: forwards.append(1))
 
-    logprobs, hidden = teacher.score([teacher.tree(*group) for group in zip(rows, crops, groups, strict=True)])
+    trees = [
+        teacher.prompt(row, views).followed_by(group) for row, views, group in zip(rows, crops, groups, strict=True)
+    ]
+    logprobs, hidden = teacher.score(trees)
     assert len(forwards) == (1 if family in tiny.PACKED else 4)
     assert not logprobs.requires_grad
     rollouts = [(row, pair, ids) for row, pair, group in zip(rows, crops, groups, strict=True) for ids in group]
