@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from .method.rewards import answer_reward, format_reward
     from .method.trainer import PoliaTrainer
     from .method.warmup import WarmupConfig, WarmupTrainer
+    from .scoring.judge import Judge
 
 __all__ = [
+    "Judge",
     "PoliaConfig",
     "PoliaError",
     "PoliaTrainer",
@@ -26,6 +28,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Judge": ".scoring.judge",
     "PoliaConfig": ".method.config",
     "PoliaError": ".errors",
     "PoliaTrainer": ".method.trainer",

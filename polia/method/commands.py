@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from importlib import import_module
 
 from ..errors import PoliaError
+from ..scoring.judge import Judge
 from ..training.arguments import Inputs, parse_settings
+from ..training.config import option
 from .config import PoliaConfig
 from .rewards import BUILT_IN_REWARDS, Reward
 from .trainer import PoliaTrainer
@@ -20,13 +22,27 @@ logger = logging.getLogger(__name__)
 class TrainInputs(Inputs):
     rewards: list[str] = field(
         default_factory=lambda: list(BUILT_IN_REWARDS),
-        metadata={"help": "Built-in names, or your own as file.py:function or module:function."},
+        metadata={"help": "answer, format, judge, or your own as file.py:function or module:function."},
     )
+    judge_url: str | None = option(None, "An OpenAI-compatible address. A key is read from POLIA_JUDGE_KEY.")
+    judge_model: str | None = option(None, "The judge's name at that address.")
+
+    def reward_functions(self) -> list[Reward]:
+        if "judge" not in self.rewards and (self.judge_url or self.judge_model):
+            raise PoliaError("judge_url and judge_model have no effect unless judge is among the rewards")
+        return [self._judge() if name == "judge" else _find_reward(name) for name in self.rewards]
+
+    def _judge(self) -> Judge:
+        if not (self.judge_url and self.judge_model):
+            raise PoliaError("the judge reward needs judge_url and judge_model")
+        judge = Judge(self.judge_url, self.judge_model)
+        judge.check()
+        return judge
 
 
 def train(arguments: Sequence[str]) -> None:
     inputs, config = parse_settings("polia train", arguments, TrainInputs, PoliaConfig)
-    rewards = [_find_reward(name) for name in inputs.rewards]
+    rewards = inputs.reward_functions()
     PoliaTrainer(inputs.model, config, inputs.rows(), inputs.eval_rows(), rewards=rewards).train()
     logger.info("The model and metrics.jsonl are in %s.", config.output_dir)
 
@@ -42,7 +58,7 @@ def _find_reward(name: str) -> Reward:
         return BUILT_IN_REWARDS[name]
     home, _, function = name.rpartition(":")
     if not home:
-        raise PoliaError(f"reward {name} is not one of {', '.join(BUILT_IN_REWARDS)}, nor file.py:function")
+        raise PoliaError(f"reward {name} is not one of {', '.join(BUILT_IN_REWARDS)}, judge, nor file.py:function")
     try:
         names = runpy.run_path(home) if home.endswith(".py") else vars(import_module(home))
     except (ImportError, OSError) as error:

@@ -19,7 +19,9 @@ class PoliaConfig(RolloutConfig):
     unmatched_penalty: float = option(0.0, "Taken from a rollout's advantage for each box that matches nothing.")
     kl_coef: float = option(0.05, "Weight of the KL term. With 0, no reference model is kept.")
     kl_target: str = option("reference", "KL to the initial model, or to the one that sampled.", KlTarget)
-    reward_weights: list[float] | None = option(None, "One per reward. By default 1.5 for answer, and 1 for others.")
+    reward_weights: list[float] | None = option(
+        None, "One per reward. By default 1.5 for answer and judge, and 1 for others."
+    )
 
     def __post_init__(self) -> None:
         for name in ("omega", "extrinsic_weight", "unmatched_penalty", "kl_coef"):

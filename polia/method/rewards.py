@@ -7,6 +7,7 @@ from ..data.rows import Row, is_proper
 from ..errors import PoliaError
 from ..scoring.answers import is_correct
 from ..scoring.boxes import find_boxes
+from ..scoring.judge import Judge
 
 # None or NaN is a score that could not be computed. Its rollout stays out of the group's statistics.
 Reward = Callable[[list[str], list[Row]], Sequence[float | None]]
@@ -42,23 +43,29 @@ class WeightedRewards:
         if not functions:
             raise PoliaError("at least one reward is needed")
         if weights is None:
-            weights = [1.5 if function is answer_reward else 1.0 for function in functions]
+            weights = [1.5 if _scores_answers(function) else 1.0 for function in functions]
         if len(weights) != len(functions) or not all(map(math.isfinite, weights)):
             raise PoliaError(f"reward_weights must be {len(functions)} finite numbers, one per reward, not {weights}")
         self.terms: dict[str, tuple[Reward, float]] = {}
         for number, (function, weight) in enumerate(zip(functions, weights, strict=True)):
-            name = getattr(function, "__name__", type(function).__name__).removesuffix("_reward")
+            name = getattr(
+                function, "__name__", "judge" if isinstance(function, Judge) else type(function).__name__
+            ).removesuffix("_reward")
             self.terms[f"{name}_{number}" if name in self.terms else name] = function, weight
 
     @property
     def needs_answers(self) -> bool:
-        return any(function is answer_reward and weight for function, weight in self.terms.values())
+        return any(_scores_answers(function) and weight for function, weight in self.terms.values())
 
     def __call__(self, completions: list[str], rows: list[Row]) -> tuple[list[float], dict[str, list[float]]]:
         """Each completion's total, NaN where a term is missing, and the unweighted terms by name."""
         terms = {name: _checked(name, fn(completions, rows), len(rows)) for name, (fn, _) in self.terms.items()}
         weighted = [(terms[name], weight) for name, (_, weight) in self.terms.items() if weight]
         return [sum(weight * scores[i] for scores, weight in weighted) for i in range(len(rows))], terms
+
+
+def _scores_answers(function: Reward) -> bool:
+    return function is answer_reward or isinstance(function, Judge)
 
 
 def _checked(name: str, returned: Sequence[float | None], count: int) -> list[float]:
