@@ -93,7 +93,7 @@ def _liger(module):
 def liger_chunked(batch):
     """All rollouts in one chunk. Without autocast, two of its passes would run in fp32."""
     settings = {"beta": batch.kl_coef, "use_ref_model": batch.kl_coef > 0, "chunk_size": len(batch.mask)}
-    loss = _liger("chunked_loss").LigerFusedLinearGRPOLoss(**settings, compiled=False)
+    loss = _liger("chunked_loss").LigerFusedLinearGRPOLoss(**settings, compiled=ON_GPU)
     arguments = batch.hidden, batch.weight, batch.token_ids, batch.mask, batch.advantages
     with torch.autocast(DEVICE.type, DTYPE, enabled=ON_GPU):
         return loss(*arguments, ref_per_token_logps=batch.ref_logprobs, num_items_in_batch=batch.denominator)[0]
@@ -150,7 +150,7 @@ ROWS = {
     "torch.compile": _differentiated(_compiled),
     "torch.compile, chunked": compiled_in_chunks,
     "polia on logits": _differentiated(polia_on_logits),
-    "eager": _differentiated(partial(on_logits, compiled=False)),
+    "eager": _differentiated(partial(on_logits, compiled=ON_GPU)),
     "Liger chunked": _differentiated(liger_chunked),
     "Liger SM90": _differentiated(liger_sm90),
     "verl torch": _differentiated(verl_torch),

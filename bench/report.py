@@ -41,7 +41,7 @@ def error_cell(row, _):
 
 def sparse_cell(row, rows):
     if "columns_kept" not in row:
-        return None
+        return f"{error_cell(row, rows)} error" if row.get("row") == "polia, sparse" else None
     return f"{error_cell(row, rows)} error; {row['columns_kept']:.0%} of the head's rows get a gradient"
 
 

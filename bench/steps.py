@@ -289,11 +289,8 @@ def _peak_memory():
 
 
 def _trl_parts(work):
-    """Where the search starts. A failed try costs a rollout, and more tokens than this fit on no card."""
-    if not ON_GPU:
-        return work.rollouts  # a CPU is fastest with activations that stay in its cache
-    tokens = work.rollouts * (work.prompt_tokens + work.completion_tokens)
-    return 2 ** max(0, math.ceil(math.log2(tokens / 6000)))
+    """Where the search starts. A CPU is fastest with activations that stay in its cache."""
+    return 1 if ON_GPU else work.rollouts
 
 
 def _train(trainer, clock, callbacks):

@@ -41,8 +41,8 @@ def check_head(
     check_tensor(f"{prefix}weight", weight, "float", ("V", hidden.shape[2]), hidden.device)
     if bias is not None:
         check_tensor(f"{prefix}bias", bias, "float", (weight.shape[0],), hidden.device)
-    if workspace_bytes is not None and not workspace_bytes > 0:
-        raise ValueError(f"workspace_bytes must be above 0, not {workspace_bytes}")
+    if workspace_bytes is not None and not (isinstance(workspace_bytes, int) and workspace_bytes > 0):
+        raise ValueError(f"workspace_bytes must be an integer above 0, not {workspace_bytes}")
     if not torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != weight.dtype:
         raise TypeError(
             f"{prefix}hidden is {hidden.dtype} but {prefix}weight is {weight.dtype}; cast one, or use autocast"
@@ -56,8 +56,16 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 
 def operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds to `dtype`. A CPU has no half-precision product with an fp32 result, so there it upcasts."""
-    return tensor.to(dtype) if tensor.is_cuda else tensor.to(dtype).float()
+    """Rounds to `dtype`. Where no half-precision product has an fp32 result, as on a CPU, it then upcasts."""
+    return tensor.to(dtype) if _has_fp32_results(tensor.device, dtype) else tensor.to(dtype).float()
+
+
+def _has_fp32_results(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cuda":
+        return False
+    if dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return dtype == torch.float32 or torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def product(left: Tensor, right: Tensor, out: Tensor, *, keep: bool = False, scale: float = 1.0) -> Tensor:
@@ -87,7 +95,7 @@ class Head:
         if self.dtype == torch.float32 or not with_gradient:
             return 4 * len(self.weight)
         # A half-precision gradient has its own buffer, and on a CPU an upcast copy as well.
-        return (6 if self.weight.is_cuda else 10) * len(self.weight)
+        return (6 if self.weight.dtype == self.dtype else 10) * len(self.weight)
 
     def split(self, positions: Tensor, row_bytes: int, workspace_bytes: int | None) -> Sequence[Tensor]:
         """Cuts `positions` into chunks that fit the workspace. The first is the largest."""

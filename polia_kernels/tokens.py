@@ -110,7 +110,7 @@ def make_targets(
         raise ValueError(f"softcap must be above 0, or None, not {softcap}")
     excluded = None
     if excluded_ids is not None and len(excluded_ids) > 0:
-        excluded = excluded_ids if isinstance(excluded_ids, Tensor) else torch.tensor(excluded_ids)
+        excluded = excluded_ids if isinstance(excluded_ids, Tensor) else torch.tensor(list(excluded_ids))
         check_tensor("excluded_ids", excluded, "integer", ("E",))
         excluded = excluded.to(device, torch.int64)
     cap = None if softcap is None else float(softcap)

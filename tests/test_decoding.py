@@ -137,6 +137,20 @@ def test_under_autocast_graphs_sample_from_the_current_weights(family, adapt):
 
 
 @pytest.mark.gpu
+def test_later_graphs_survive_an_emptied_cache(monkeypatch):
+    """At a width where cuBLAS uses its workspace."""
+    small, processor = tiny.make_model("idefics3")
+    small.config.text_config.update({"hidden_size": 1024, "intermediate_size": 8192, "initializer_range": 0.02})
+    model = type(small)(small.config).cuda()
+    advance = static_decoder.StaticDecoder.advance
+    monkeypatch.setattr(
+        static_decoder.StaticDecoder, "advance", lambda *arguments: (advance(*arguments), torch.cuda.empty_cache())
+    )
+    for _ in range(3):
+        assert relative_error(*sampled_and_plain_logprobs(model, processor, autocast=True)) < 0.01
+
+
+@pytest.mark.gpu
 def test_steps_are_replayed_and_leave_no_memory_behind():
     model, processor = tiny.make_model("qwen2_5_vl", "cuda")
     prompts, calls, held = tiny.make_encoder(model, processor).encode_all(tiny.mixed_rows()), [], []

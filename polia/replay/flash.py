@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.utils.checkpoint import checkpoint
 
 from .layout import Placement, gather_rows
 
@@ -55,5 +56,11 @@ class FlashTreeAttention:
         self._key_index = torch.cat(parts).to(device)
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self._attend(query, key, value, scaling)
+        # The gathered keys hold the prompt once for each completion, so they are not kept for backward.
+        return checkpoint(self._attend, query, key, value, scaling, use_reentrant=False, preserve_rng_state=False)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
         keys, values = gather_rows(torch.stack([as_rows(key), as_rows(value)], dim=1), self._key_index).unbind(1)
         return flash(as_rows(query), keys, values, self._queries, self._keys, scaling, causal=True)[None]

@@ -107,7 +107,8 @@ class _RmsNorm(torch.autograd.Function):
         ctx.scalars = eps, offset
         outputs = torch.empty_like(inputs, dtype=dtype)
         rows, tiles, constants = _tiling(inputs)
-        _forward[(tiles,)](inputs, weight, gates, outputs, rows, eps, offset, **constants)
+        with torch.cuda.device_of(inputs):
+            _forward[(tiles,)](inputs, weight, gates, outputs, rows, eps, offset, **constants)
         return outputs
 
     @staticmethod
@@ -118,7 +119,8 @@ class _RmsNorm(torch.autograd.Function):
         of_inputs, of_gates = torch.empty_like(inputs), None if gates is None else torch.empty_like(gates)
         of_weight = weight.new_empty((programs, len(weight)), dtype=torch.float32)
         tensors = (inputs, weight, gates, upstream.contiguous(), of_inputs, of_weight, of_gates)
-        _backward[(programs,)](*tensors, rows, *ctx.scalars, **constants)
+        with torch.cuda.device_of(inputs):
+            _backward[(programs,)](*tensors, rows, *ctx.scalars, **constants)
         return of_inputs, of_weight.sum(0) if ctx.needs_input_grad[1] else None, of_gates, None, None, None
 
 

@@ -112,14 +112,15 @@ def attend_and_append(
     sharing = query.shape[1] // key_heads
     columns = max(_SMALLEST_PRODUCT, triton.next_power_of_2(size))
     outputs = torch.empty_like(query)
-    _attend[(rows, key_heads)](
-        *(query, key, value, outputs, prompt_pairs, prompt_lengths, prompt_of_row, own_pairs, own_length),
-        *(prompt_pairs.shape[1], own_pairs.shape[1], size**-0.5 if scaling is None else scaling),
-        KEY_HEADS=key_heads,
-        SHARING=sharing,
-        SIZE=size,
-        HEADS=max(_SMALLEST_PRODUCT, triton.next_power_of_2(sharing)),
-        COLUMNS=columns,
-        KEYS=max(_SMALLEST_PRODUCT, min(64, _BYTES_PER_KEY_BLOCK // (columns * key.element_size()))),
-    )
+    with torch.cuda.device_of(query):
+        _attend[(rows, key_heads)](
+            *(query, key, value, outputs, prompt_pairs, prompt_lengths, prompt_of_row, own_pairs, own_length),
+            *(prompt_pairs.shape[1], own_pairs.shape[1], size**-0.5 if scaling is None else scaling),
+            KEY_HEADS=key_heads,
+            SHARING=sharing,
+            SIZE=size,
+            HEADS=max(_SMALLEST_PRODUCT, triton.next_power_of_2(sharing)),
+            COLUMNS=columns,
+            KEYS=max(_SMALLEST_PRODUCT, min(64, _BYTES_PER_KEY_BLOCK // (columns * key.element_size()))),
+        )
     return outputs
