@@ -8,8 +8,10 @@ SCRIPT = Path(__file__).parents[1] / "bench" / "gpu.sh"
 
 
 def test_the_dry_run_goes_through_every_part(tmp_path):
+    # pytest-benchmark switches itself off where it sees xdist's variables.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     settings = {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([SCRIPT, "--dry-run", tmp_path], env=os.environ | settings, capture_output=True, text=True)
+    done = subprocess.run([SCRIPT, "--dry-run", tmp_path], env=inherited | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:]
     assert [line.split(":")[0] for line in (tmp_path / "summary.txt").read_text().splitlines()] == [
         "tests",
