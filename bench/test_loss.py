@@ -22,7 +22,8 @@ if ON_GPU:
     PLAN |= {Case(65_536, *HEADS[0]): LEADERS} | {Case(16_384, *head): LEADERS for head in HEADS[1:]}
     PLAN |= {Case(16_384, *HEADS[0], "frozen"): LEADERS, Case(16_384, *HEADS[0], "ragged"): RAGGED}
 else:
-    PLAN = {Case(512, *HEADS[0]): EVERYONE, Case(4096, *HEADS[0], "real"): LEADERS, Case(16_384, *HEADS[0]): LEADERS}
+    PLAN = {Case(512, *HEADS[0]): EVERYONE, Case(4096, *HEADS[0], "real"): LEADERS}
+    PLAN |= {Case(16_384, *HEADS[0]): [*LEADERS, "torch.compile, chunked"]}
     PLAN |= {Case(2048, *HEADS[0], "frozen"): LEADERS, Case(4096, *HEADS[0], "ragged"): RAGGED}
 
 

@@ -41,12 +41,13 @@ def test_each_cache_reset_is_needed(reset, monkeypatch):
 
 
 def test_an_engines_start_leaves_the_global_random_state_alone():
-    def draws_after(work):
-        set_seed(3)
-        work()
-        return random.random(), np.random.rand(), torch.rand(()).item()
-
-    assert draws_after(Setup(*ON_VLLM).generate) == draws_after(lambda: None)
+    """A resumed run starts its engine at a step where the unbroken run only wakes it."""
+    setup, draws = Setup(*ON_VLLM), []
+    for seed in (3, 3, 4):
+        set_seed(seed)
+        setup.generate()
+        draws.append((random.random(), np.random.rand(), torch.rand(()).item()))
+    assert draws[0] == draws[1] != draws[2]
 
 
 def test_qwen3_5_agrees_in_bf16():
