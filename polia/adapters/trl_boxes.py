@@ -21,8 +21,7 @@ from ..models.families import BoxFrame
 from ..models.prompts import Prompt, PromptSettings, frame_size
 from ..models.vocabulary import Vocabulary
 from ..replay.tree import Segment
-from ..rollout.interface import Completion
-from ..scoring.reading import read_rollout
+from ..scoring.reading import read_written
 
 _LOGGED = ("boxes", "matched_boxes", "object_groups", "intrinsic_advantage")
 
@@ -52,22 +51,17 @@ class BoxAdvantages:
         self, rows: list[dict[str, Any]], batch: dict[str, Any], rewards: list[float], group_size: int, rank: int
     ) -> tuple[Tensor, dict[str, float]]:
         """What to add to this rank's advantages, [B, T], and figures for the log. `rewards` are of all ranks."""
-        # Text that a tool wrote is not the model's grounding.
-        written = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool().tolist()
-        blank = self._vocabulary.encode("?")[0]
-        own = []
-        for row, token_ids, kept in zip(rows, batch["completion_ids"].tolist(), written, strict=True):
-            visible = [token if keep else blank for token, keep in zip(token_ids, kept, strict=True)]
-            own.append(read_rollout(self._prompt(row), Completion(visible, [], truncated=True), self._vocabulary))
+        token_ids, written = batch["completion_ids"], (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
+        own = [
+            read_written(self._prompt(row), ids, kept, self._vocabulary)
+            for row, ids, kept in zip(rows, token_ids.tolist(), written.tolist(), strict=True)
+        ]
         rollouts = gather_object(own)
         groups = [rollouts[start : start + group_size] for start in range(0, len(rollouts), group_size)]
-        _, spans, figures = compute_advantages(groups, rewards, self._weights)
-
-        bonus = torch.zeros(batch["completion_ids"].shape)
-        for row, start, stop, value in zip(*(part.tolist() for part in spans), strict=True):
-            if row // len(own) == rank:
-                bonus[row % len(own), start:stop] += value
-        return bonus, {name: fmean(figures[name]) for name in _LOGGED if figures[name]}
+        advantages = compute_advantages(groups, rewards, self._weights)
+        # A span of another rank's, whose batch is padded to another length, may be cut short here.
+        bonus = advantages.per_token(token_ids.shape[1]).split(len(own))[rank]
+        return bonus, {name: fmean(values) for name in _LOGGED if (values := advantages.figures[name])}
 
     def _prompt(self, record: dict[str, Any]) -> Prompt:
         """Only what matching needs, since it is sent to every rank."""

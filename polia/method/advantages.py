@@ -22,6 +22,13 @@ class Advantages(NamedTuple):
     spans: Spans  # the intrinsic advantage, weighted, on each box's tokens
     figures: dict[str, list[float]]  # for the log
 
+    def per_token(self, length: int) -> Tensor:
+        """Both advantages as one [B, length], for a trainer that takes no spans."""
+        dense = self.per_rollout[:, None].float().repeat(1, length)
+        for row, start, stop, value in zip(*(part.tolist() for part in self.spans), strict=True):
+            dense[row, start:stop] += value
+        return dense
+
 
 def compute_advantages(groups: Sequence[Sequence[Rollout]], rewards: Sequence[float], config: Weights) -> Advantages:
     """On the CPU, where the boxes were parsed. `rewards` has one entry per rollout, NaN where it is missing."""

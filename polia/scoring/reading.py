@@ -36,6 +36,13 @@ def read_rollout(prompt: Prompt, completion: Completion, vocabulary: Vocabulary)
     )
 
 
+def read_written(prompt: Prompt, token_ids: Sequence[int], written: Sequence[bool], vocabulary: Vocabulary) -> Rollout:
+    """For another trainer's completion. Padding and a tool's text are not the model's grounding, so are blanked."""
+    blank = vocabulary.encode("?")[0]
+    visible = [token if own else blank for token, own in zip(token_ids, written, strict=True)]
+    return read_rollout(prompt, Completion(visible, [], truncated=True), vocabulary)
+
+
 def describe(rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
     """Per-rollout figures. Accuracy counts rows that have an answer, and IoU rows that have boxes."""
     rows = [(rollout, rollout.prompt.row) for rollout in rollouts]

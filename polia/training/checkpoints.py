@@ -35,13 +35,13 @@ class ResumableTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
         """Trains, and then saves the model and its processor into the output folder."""
-        folder = Path(self.args.output_dir)
+        folder, self._identity = Path(self.args.output_dir), self.identity()
         with run_folder.sole_writer(folder) if self.args.should_save else nullcontext():
             self.accelerator.wait_for_everyone()
             checkpoint = self._starting_point(resume_from_checkpoint or self.args.resume_from_checkpoint, folder)
             self.accelerator.wait_for_everyone()
             if self.args.should_save:
-                run_folder.write_identity(folder, self.identity())
+                run_folder.write_identity(folder, self._identity)
             self._random_state_from = checkpoint
             result = super().train(checkpoint, **options)
             self.save_model()
@@ -54,7 +54,7 @@ class ResumableTrainer(Trainer):
         if checkpoint:
             if not (Path(checkpoint) / TRAINER_STATE_NAME).is_file():
                 raise PoliaError(f"{checkpoint} is not a checkpoint: it has no {TRAINER_STATE_NAME}")
-            run_folder.check_identity(Path(checkpoint), self.identity())
+            run_folder.check_identity(Path(checkpoint), self._identity)
             if Path(checkpoint).resolve().parent == folder.resolve():
                 return checkpoint
         elif resume is True:
@@ -62,7 +62,7 @@ class ResumableTrainer(Trainer):
         elif (
             resume == LATEST
             and not run_folder.holds_model(folder)
-            and run_folder.check_identity(folder, self.identity())
+            and run_folder.check_identity(folder, self._identity)
         ):
             return None  # this run, killed before its first checkpoint
         run_folder.refuse_used_folder(folder)
@@ -127,7 +127,7 @@ class ResumableTrainer(Trainer):
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
             self.state.save_to_json(draft / TRAINER_STATE_NAME)
-            run_folder.write_identity(draft, self.identity())
+            run_folder.write_identity(draft, self._identity)
             run_folder.publish(checkpoint)
             if self.args.push_to_hub:
                 self._push_from_checkpoint(str(checkpoint))

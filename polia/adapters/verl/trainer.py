@@ -15,8 +15,7 @@ from ...models.families import BoxFrame
 from ...models.prompts import Prompt, PromptSettings, frame_size
 from ...models.vocabulary import Vocabulary
 from ...replay.tree import Segment
-from ...rollout.interface import Completion
-from ...scoring.reading import Rollout, read_rollout
+from ...scoring.reading import Rollout, read_written
 from .samples import read_sample
 from .settings import read_section, require
 from .steps import GroupTrainer, means
@@ -63,22 +62,18 @@ class PoliaTrainer(GroupTrainer):
 
         order = [row for group in rows for row in group]
         rewards = data[reward_field].to_padded_tensor(0.0).sum(dim=1)[order].tolist()
-        per_rollout, spans, figures = compute_advantages(groups, rewards, self._settings)
+        computed = compute_advantages(groups, rewards, self._settings)
         mask = data["response_mask"].to_padded_tensor(0)
         advantages = torch.zeros(mask.shape)  # [B, T]
-        advantages[order] = per_rollout[:, None].float()
-        for rollout, start, stop, value in zip(*(part.tolist() for part in spans), strict=True):
-            advantages[order[rollout], start:stop] += value
+        advantages[order] = computed.per_token(mask.shape[1])
         advantages *= mask
-        metrics.update(means("polia", figures))
+        metrics.update(means("polia", computed.figures))
         return self.store(stored, data["response_mask"], advantages=advantages, returns=advantages)
 
     def _read_group(self, batch: Any, rows: list[int], data: TensorDict) -> list[Rollout]:
         prompt = self._read_prompt(batch.keys[rows[0]], batch.partition_id)
-        # Text that a tool wrote is not the model's grounding.
-        blank = self._vocabulary.encode("?")[0]
-        written = [data["responses"][row].where(data["loss_mask"][row].bool(), blank).tolist() for row in rows]
-        return [read_rollout(prompt, Completion(ids, [], truncated=True), self._vocabulary) for ids in written]
+        completions = ((data["responses"][row].tolist(), data["loss_mask"][row].bool().tolist()) for row in rows)
+        return [read_written(prompt, ids, written, self._vocabulary) for ids, written in completions]
 
     def _read_prompt(self, key: str, partition: str) -> Prompt:
         """One at a time, and without its pixels: a whole step's would not fit the driver."""
