@@ -28,7 +28,7 @@ class Sources:
     image_root: list[str] | None = option(None, "Where image paths start: one folder, or one per data file.")
 
     def rows(self) -> Rows:
-        return _load_all(self.data, self.image_root, "image_root")
+        return load_all(self.data, self.image_root, "image_root")
 
 
 @dataclass
@@ -39,10 +39,10 @@ class Inputs(Sources):
     def eval_rows(self) -> Rows | None:
         if self.eval_image_root and not self.eval_data:
             raise PoliaError("eval_image_root needs eval_data")
-        return _load_all(self.eval_data, self.eval_image_root, "eval_image_root") if self.eval_data else None
+        return load_all(self.eval_data, self.eval_image_root, "eval_image_root") if self.eval_data else None
 
 
-def _load_all(sources: list[str], roots: list[str] | None, name: str) -> Rows:
+def load_all(sources: list[str], roots: list[str] | None, name: str) -> Rows:
     if roots and len(roots) not in (1, len(sources)):
         raise PoliaError(f"{name} needs one folder, or one for each of the {len(sources)} data files")
     return reduce(
