@@ -1,9 +1,7 @@
 """The judge, through the real client, against a server on this machine."""
 
-import json
 import logging
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -11,38 +9,16 @@ from polia import Judge, PoliaError, Row
 from polia.cli import main
 from polia.method.rewards import WeightedRewards
 from tests import tiny
+from tests.judge_server import KEY, judge_server
 from tests.test_trainer import logged
 
-KEY = "sk-a-secret-key"
 ROW = Row("How many?", (), "2")
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append((self.headers, body))
-        reply = self.server.reply(json.loads(body["messages"][1]["content"]))
-        status, content = (reply, f"bad key {KEY}") if isinstance(reply, int) else (200, reply)
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("retry-after-ms", "1")
-        self.end_headers()
-        self.wfile.write(json.dumps({"choices": [{"message": {"content": content}}], "error": content}).encode())
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setenv("POLIA_JUDGE_KEY", KEY)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        running.requests, running.url = [], f"http://127.0.0.1:{running.server_port}/v1"
-        running.reply = lambda case: case["answer"]
-        threading.Thread(target=running.serve_forever, args=(0.01,)).start()
+    with judge_server(monkeypatch) as running:
         yield running
-        running.shutdown()
 
 
 def scores(judge, *answers):
@@ -60,6 +36,12 @@ def test_equal_cases_are_asked_once_and_others_not_at_all(server):
     judge = Judge(server.url, "m")
     assert scores(judge, "1", "1", "0") + scores(judge, "1") == [1, 1, 0, 1]
     assert judge(["no tag", "<answer>1</answer>"], [ROW, Row("No reference?", ())]) == [0, None]
+    assert len(server.requests) == 2
+
+
+def test_extracted_answers_are_graded(server):
+    cases = [("How many?", "2", answer) for answer in ("0.5", None, "", " ", "no score")]
+    assert Judge(server.url, "m").grade(cases) == [0.5, 0, 0, 0, None]
     assert len(server.requests) == 2
 
 

@@ -18,7 +18,10 @@ _REASONING_TAGS = ("<think>", "</think>", "<rethink>", "</rethink>")
 def answer_reward(completions: list[str], rows: list[Row]) -> list[float | None]:
     """1 where the text in `<answer>` matches the row's answer."""
     pairs = zip(completions, rows, strict=True)
-    return [None if row.answer is None else float(is_correct(text, row.answer)) for text, row in pairs]
+    return [
+        None if row.answer is None else float(is_correct(text, row.answer, question=row.question))
+        for text, row in pairs
+    ]
 
 
 def format_reward(completions: list[str], rows: list[Row]) -> list[float | None]:

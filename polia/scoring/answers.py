@@ -1,26 +1,21 @@
-"""Rule-based comparison of a short answer with its reference."""
+"""Finds a completion's answer, and compares it with the reference by rule. docs/answers.md gives the rules."""
 
 import re
-import unicodedata
-from decimal import Decimal
+from functools import lru_cache
 
-_NUMBER_WORDS = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
-    "seventeen eighteen nineteen twenty"
+from .options import MAX_TEXT_LENGTH, same_option
+from .values import same_value
+from .wording import plain, words
+
+_REASONING_END = re.compile("</(?:re)?think>")
+_REASONING_START = re.compile("<(?:re)?think>")
+_BOX = re.compile(r"\\boxed ?\{")
+_BRACE = re.compile(r"\\.|[{}]")
+_ANNOUNCEMENT = re.compile(
+    r"\b(?:the )?(?:(?:final|correct|best|right) )?(?:answer|(?<=correct )(?:option|choice))"
+    r"(?:\*{0,2}:| is\b:?)(?:\*\*(?=\s))?\s*+",
+    re.IGNORECASE,
 )
-_SYNONYMS: dict[str, str | Decimal] = {
-    "true": "yes",
-    "false": "no",
-    **{word: Decimal(value) for value, word in enumerate(_NUMBER_WORDS.split())},
-}
-# "a" goes only where it opens a phrase: in "A", "A, B" and "a or b" it is an option letter.
-_LEADING_ARTICLE = re.compile(r"^an? +(?!(?:or|and)\b)(?=\w\w)")
-_NUMBER = re.compile(r"((?:[0-9]{1,3}(?:,[0-9]{3})++(?![0-9])|[0-9]++|(?<!\w)(?=\.[0-9]))(?:\.[0-9]++)?)")
-_HYPHEN = re.compile(r"(?<=[^\W\d_])-(?=[^\W\d_]{2})")
-_RAISED = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u207b]+")
-# Unicode files these under punctuation, but each changes what a formula means.
-_OPERATORS = "-/*^()"
-_WRAPPERS = " \t\n*()'\""
 
 
 def extract_answer(completion: str) -> str | None:
@@ -29,30 +24,70 @@ def extract_answer(completion: str) -> str | None:
     return answers[0].partition("</answer>")[0].strip() if len(answers) == 1 else None
 
 
-def is_correct(completion: str, reference: str, *, needs_tag: bool = True) -> bool:
-    """Ignores case, punctuation, articles, and how a number or a truth value is written.
+def final_answer(completion: str) -> str | None:
+    """The answer of any model: in our tag, else marked as final after the reasoning, else all that follows it.
 
-    Without `needs_tag`, a completion with no `<answer>` is taken whole as the answer.
+    None if there are several, or if the completion stops inside its reasoning.
     """
-    answer = extract_answer(completion) if needs_tag or "<answer>" in completion else completion
-    return answer is not None and _normalize(answer) == _normalize(reference)
+    if "<answer>" in completion:
+        return extract_answer(completion) or None
+    text = _REASONING_END.split(completion)[-1]
+    if _REASONING_START.search(text):
+        return None
+    return (_boxed(text) if _BOX.search(text) else _announced(text)) or None
 
 
-def _normalize(original: str) -> list[str | Decimal]:
-    text = unicodedata.normalize("NFKC", _RAISED.sub(r"^\g<0>", original)).casefold().replace("\N{MINUS SIGN}", "-")
-    text = _LEADING_ARTICLE.sub("", _HYPHEN.sub(" ", text).lstrip(_WRAPPERS).rstrip(_WRAPPERS + "."))
-    tokens: list[str | Decimal] = []
-    for index, part in enumerate(_NUMBER.split(text)):
-        if index % 2:
-            tokens.append(Decimal(part.replace(",", "")))
-        else:
-            tokens += [_SYNONYMS.get(word, word) for word in "".join(map(_spaced, part)).split() if word != "the"]
-    return tokens or [original]
+def _boxed(text: str) -> str | None:
+    """What every box holds, if they all hold the same."""
+    contents = {_up_to_closing_brace(rest) for rest in _BOX.split(text)[1:]}
+    return contents.pop() if len(contents) == 1 else None
 
 
-def _spaced(character: str) -> str:
-    """Letters and their marks stay in their word, a mathematical sign stands alone, and the rest divides words."""
-    category = unicodedata.category(character)
-    if category[0] in "LMN":
-        return character
-    return f" {character} " if category == "Sm" or character in _OPERATORS else " "
+def _up_to_closing_brace(text: str) -> str | None:
+    depth = 1
+    for brace in _BRACE.finditer(text):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return text[: brace.start()].strip()
+    return None
+
+
+def _announced(text: str) -> str | None:
+    """What follows the last "Answer:", unless it comes straight after another that differs."""
+    parts = _ANNOUNCEMENT.split(text)
+    if len(parts) > 2 and len(parts[-2].split()) <= 3:
+        earlier, last = (words(plain(part[:MAX_TEXT_LENGTH])) for part in parts[-2:])
+        if earlier[: len(last)] not in ((), last):
+            return None
+    return parts[-1].strip()
+
+
+def same_answer(answer: str, reference: str, question: str = "", *, decimals: int | None = None) -> bool:
+    """Whether `answer` gives the reference and no other candidate.
+
+    Args:
+        question: where the options of a multiple-choice question are read from.
+        decimals: both numbers are rounded to this many places first.
+    """
+    if max(len(answer), len(reference)) > MAX_TEXT_LENGTH:
+        return answer.strip() == reference.strip()
+    return _same_short_answer(answer.strip(), reference.strip(), question, decimals)
+
+
+@lru_cache(4096)
+def _same_short_answer(answer: str, reference: str, question: str, decimals: int | None) -> bool:
+    if answer == reference:
+        return bool(answer)
+    answer, reference = plain(answer), plain(reference)
+    if announcement := _ANNOUNCEMENT.match(answer):
+        answer = plain(answer[announcement.end() :])
+    if not answer or answer == reference:
+        return bool(answer)
+    picked = same_option(answer, reference, question)
+    return same_value(answer, reference, question, decimals) if picked is None else picked
+
+
+def is_correct(completion: str, reference: str, *, needs_tag: bool = True, question: str = "") -> bool:
+    """Without `needs_tag`, the answer is the one that `final_answer` finds."""
+    answer = extract_answer(completion) if needs_tag else final_answer(completion)
+    return answer is not None and same_answer(answer, reference, question)

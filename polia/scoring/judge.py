@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
@@ -78,15 +79,23 @@ class Judge:
             raise PoliaError(f"the judge failed ({outcome}); check its address, its model and {KEY_VARIABLE}")
 
     def __call__(self, completions: list[str], rows: list[Row]) -> list[float | None]:
-        answers = map(extract_answer, completions)
-        cases = [(row.question, row.answer, answer) for row, answer in zip(rows, answers, strict=True)]
-        asked = list({(question, reference, answer) for question, reference, answer in cases if reference and answer})
+        pairs = zip(completions, rows, strict=True)
+        scores = iter(
+            self.grade([(row.question, row.answer, extract_answer(text)) for text, row in pairs if row.answer])
+        )
+        return [next(scores) if row.answer else None for row in rows]
+
+    def grade(self, cases: Sequence[tuple[str, str, str | None]]) -> list[float | None]:
+        """A score for each (question, reference, extracted answer): 0 with no answer, and None if the call fails."""
+        asked = list(
+            {(question, reference, answer) for question, reference, answer in cases if answer and answer.strip()}
+        )
         with ThreadPoolExecutor(self._concurrency) as pool:
             outcomes: dict[object, float | _Failure] = dict(zip(asked, pool.map(self._outcome, asked), strict=True))
         if failures := Counter(str(one) for one in outcomes.values() if isinstance(one, _Failure)):
             causes = ", ".join(f"{cause} ({count})" for cause, count in failures.items())
             logger.warning("%d of %d calls to the judge gave no score: %s.", failures.total(), len(asked), causes)
-        scores = (outcomes.get(case, None if case[1] is None else 0.0) for case in cases)
+        scores = (outcomes.get(case, 0.0) for case in cases)
         return [None if isinstance(score, _Failure) else score for score in scores]
 
     def _outcome(self, case: _Case) -> float | _Failure:

@@ -48,7 +48,9 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
     rows = [(rollout, rollout.prompt.row) for rollout in rollouts]
     return {
         "accuracy": [
-            is_correct(rollout.text, row.answer, needs_tag=False) for rollout, row in rows if row.answer is not None
+            is_correct(rollout.text, row.answer, needs_tag=False, question=row.question)
+            for rollout, row in rows
+            if row.answer is not None
         ],
         "iou": [union_iou(rollout.boxes, row.boxes) for rollout, row in rows if row.boxes],
         "completion_length": [len(rollout.completion.token_ids) for rollout in rollouts],

@@ -1,0 +1,41 @@
+"""Compares two plain texts as numbers, formulas, truth values or words."""
+
+import re
+
+from .quantities import Quantity, read_number, read_quantity, same_number, singular
+from .wording import DOUBTS, words
+
+_NAMED = re.compile(r"^(?:m? ?(?:\\angle|∠) ?)?(?:[^\W\d_]{1,3}|\\[a-z]+)(?:_\{?\w+\}?)? ?= ?(?=[^=]+$)", re.I)
+# "No, it is not" gives a verdict, and "no idea" does not.
+_VERDICT = re.compile(
+    r"(?:yes|no|true|false)(?: ?[-,.;:!\n\u2014]\W*+(?=[^\W\d])| (?=(?:it|there|they|the|he|she|this|that)\b))", re.I
+)
+
+
+def same_value(answer: str, reference: str, question: str = "", decimals: int | None = None) -> bool:
+    if answer == reference:
+        return True
+    if words(reference) in (("yes",), ("no",)) and _VERDICT.match(answer):
+        verdict, *rest = words(answer)
+        return (verdict,) == words(reference) and not {"no" if verdict == "yes" else "yes", *DOUBTS} & {*rest}
+    if ("=" in answer) != ("=" in reference):
+        answer, reference = _NAMED.sub("", answer), _NAMED.sub("", reference)
+    given, wanted = read_quantity(answer), read_quantity(reference)
+    if (same := _same_amount(given.amount, wanted.amount, decimals)) is not None:
+        return same and _units_agree(given, wanted, question)
+    return words(answer) == words(reference) != ()
+
+
+def _same_amount(answer: str, reference: str, decimals: int | None) -> bool | None:
+    """None unless both are mathematics."""
+    given, wanted = read_number(answer), read_number(reference)
+    if given is not None and wanted is not None:
+        return same_number(given, wanted, decimals)
+    return None
+
+
+def _units_agree(given: Quantity, wanted: Quantity, question: str) -> bool:
+    if given.unit or given.noun:
+        return not (wanted.unit or wanted.noun) or (given.unit, given.noun) == (wanted.unit, wanted.noun)
+    # "2" answers "How many cups?" as "2 cups" does, but "10" is not "10 Downing Street".
+    return not wanted.noun or {*wanted.noun.split()} <= {*map(singular, re.findall(r"\w+", question.casefold()))}

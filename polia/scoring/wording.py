@@ -1,0 +1,103 @@
+"""Takes out of a short answer whatever is only a way of writing it."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from functools import lru_cache
+
+Word = str | Decimal
+
+DIGITS = r"(?:[0-9]{1,3}(?:,[0-9]{3})++(?![0-9])|[0-9]++|(?<!\w)(?=\.[0-9]))(?:\.[0-9]++)?"
+SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
+DOUBTS = frozenset({"maybe", "perhaps", "possibly", "either", "unless", "unsure", "alternatively"})
+HEDGES = DOUBTS | {"or", "not", "nor", "neither", "except"}
+
+_BELOW_TWENTY = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_VALUES = {word: value for value, word in enumerate(_BELOW_TWENTY.split())}
+_VALUES |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
+_ONE_TO_NINE = "|".join(_BELOW_TWENTY.split()[1:10])
+_TO_99 = rf"(?:(?:{_TENS.replace(' ', '|')})(?:[ -](?:{_ONE_TO_NINE}))?|{_BELOW_TWENTY.replace(' ', '|')})\b"
+_TO_999 = rf"{_TO_99}(?:[ -]hundred\b(?:(?: and)?[ -]{_TO_99})?)?"
+_NUMBER_IN_WORDS = re.compile(rf"\b{_TO_999}(?:[ -](?:{'|'.join(SCALES)})\b(?:(?: and)?[ -]{_TO_999})?){{0,3}}")
+
+_SYNONYMS = {"true": "yes", "false": "no"}
+# "a" goes only where it opens a phrase: in "A", "A, B" and "a or b" it is an option letter.
+_LEADING_ARTICLE = re.compile(r"^an? +(?!(?:or|and)\b)(?=\w\w)")
+_NUMBER = re.compile(f"({DIGITS})")
+_HYPHEN = re.compile(r"(?<=[^\W\d_])-(?=[^\W\d_]{2})")
+# Unicode files these under punctuation, but each changes what a formula means.
+_OPERATORS = "-/*^(){}"
+_BRACED_EXPONENT = re.compile(r"\^\{(-?[0-9]++)\}")
+_WRAPPERS = " \t\n*()'\""
+
+# In order. The first two come before NFKC, which would make 102 of 10² and 11/2 of 1½.
+_RAISED = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u207b]+")
+_GLUED_FRACTION = re.compile("(?<=[0-9])(?=[\u00bc-\u00be\u2150-\u215e])")
+_SIGNS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{FRACTION SLASH}": "/", "\u3002": "."})
+_MARKUP = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"(?<!\\)\$\$?((?:[^$\\]|\\.)++)\$\$?(?![0-9])", r"\1"),
+        (r"(?<!\\)\\[()\[\]!]|\\(?:left|right|displaystyle)\b|`", ""),
+        (r"(?<!\\)\\[,;: ]", " "),
+        (r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox) ?\{([^{}]*+)\}", r" \1"),
+        (r"(?s)^\s*+\\boxed ?\{((?:(?!\\boxed).)*)\}[\s.]*+$", r"\1"),
+        (r"\^ ?(?:\\circ\b|\{ ?\\circ ?\})|\\degree\b", "°"),
+        (r"\\([%$])", r"\1"),
+        (r"\{,\}", ","),
+        (r"\\[dt]frac", r"\\frac"),
+        (r"(?<![\w)])\*\*|\*\*(?![\w(-])", ""),
+        (r"[^\S\n]++", " "),
+    )
+]
+
+
+@lru_cache(4096)
+def plain(text: str) -> str:
+    """Without Markdown, LaTeX's decoration, quotes and a closing full stop. Case and signs stay."""
+    text = _GLUED_FRACTION.sub(" ", _RAISED.sub(r"^{\g<0>}", text.replace("\u00ba", "°")))
+    text = unicodedata.normalize("NFKC", text).translate(_SIGNS)
+    for pattern, replacement in _MARKUP:
+        text = pattern.sub(replacement, text)
+    return text.lstrip(' \n*"').rstrip(' \n*".')
+
+
+def in_digits(text: str) -> str:
+    """In lower case, with each number that is written in words turned into digits."""
+    return _NUMBER_IN_WORDS.sub(_digits, text.casefold())
+
+
+def _digits(match: re.Match[str]) -> str:
+    total = group = 0
+    for word in re.split("[ -]", match[0]):
+        if word in SCALES:
+            total, group = total + group * SCALES[word], 0
+        else:
+            group = group * 100 if word == "hundred" else group + _VALUES.get(word, 0)
+    return str(total + group)
+
+
+@lru_cache(4096)
+def words(text: str) -> tuple[Word, ...]:
+    """The words, numbers and mathematical signs of a plain text, without case, punctuation and articles."""
+    text = _BRACED_EXPONENT.sub(r"^\1 ", text)
+    text = _LEADING_ARTICLE.sub("", _HYPHEN.sub(" ", in_digits(text)).lstrip(_WRAPPERS).rstrip(_WRAPPERS + "."))
+    found: list[Word] = []
+    for index, part in enumerate(_NUMBER.split(text)):
+        if index % 2:
+            found.append(Decimal(part.replace(",", "")))
+        else:
+            found += [_SYNONYMS.get(word, word) for word in "".join(map(_spaced, part)).split() if word != "the"]
+    return tuple(found)
+
+
+def _spaced(character: str) -> str:
+    """Letters and their marks stay in their word, a mathematical sign stands alone, and the rest divides words."""
+    category = unicodedata.category(character)
+    if category[0] in "LMN":
+        return character
+    return f" {character} " if category == "Sm" or character in _OPERATORS else " "
