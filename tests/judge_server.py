@@ -31,6 +31,7 @@ def judge_server(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.requests, running.url = [], f"http://127.0.0.1:{running.server_port}/v1"
+        running.handle_error = lambda *_: None  # a client that timed out has closed its end
         running.reply = lambda case: case["answer"]
         threading.Thread(target=running.serve_forever, args=(0.01,)).start()
         yield running

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -29,6 +29,9 @@ _INSTRUCTION = (
 _SCORE = re.compile(r"[\s*`\"]*+(?:score[\s*:=]*+)?+([01](?:\.[0-9]++)?+|\.[0-9]++)[\s*`\".]*+", re.IGNORECASE)
 _SENT_HEADERS = {"host", "accept", "content-type", "content-length", "user-agent"}
 _CACHED_SCORES = 50_000
+_MOST_UNANSWERED = 32  # calls in a row
+# A server would read a spelled-out control token as that token, which could end the message. These open one.
+_CONTROL_TOKEN = re.compile(r"<(?=[|/]|[^\s<>]++>)|\[(?=/?[A-Z_]{3,}+\])")
 
 _Case = tuple[str, str, str]  # question, reference, answer
 
@@ -37,11 +40,28 @@ class _Failure(Exception):
     """Its text is ours alone: a server's own may repeat the key."""
 
 
-def _set_headers(request: Any) -> None:
+class _NoReply(_Failure):
+    pass
+
+
+def _check_address(url: str) -> None:
+    """No message repeats the address, which may hold a key."""
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise PoliaError("the judge's address must start with http:// or https://, as in http://localhost:8000/v1")
+    if "@" in parts.netloc or parts.query:
+        raise PoliaError(f"the judge's address may be logged, so it takes no password or query; use {KEY_VARIABLE}")
+
+
+def _set_headers(key: str, request: Any) -> None:
     """The client adds whatever OpenAI's own environment variables hold, which must not reach another address."""
     for name in set(request.headers) - _SENT_HEADERS:
         del request.headers[name]
-    if key := os.environ.get(KEY_VARIABLE, "").strip():
+    if key:
         request.headers["Authorization"] = f"Bearer {key}"
 
 
@@ -58,16 +78,25 @@ class Judge:
     """
 
     def __init__(self, url: str, model: str, *, concurrency: int = 16, retries: int = 3, timeout: float = 60) -> None:
-        if urlsplit(url).scheme not in ("http", "https"):
-            raise PoliaError("the judge's address must start with http:// or https://")
-        if concurrency < 1:
-            raise PoliaError(f"the judge's concurrency must be above 0, not {concurrency}")
+        _check_address(url)
+        if not model:
+            raise PoliaError("the judge needs a model's name")
+        if concurrency < 1 or retries < 0 or not timeout > 0:
+            raise PoliaError(
+                "the judge's concurrency and timeout must be above 0 and its retries 0 or more, "
+                f"not {concurrency}, {timeout} and {retries}"
+            )
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (key.isascii() and key.isprintable()):  # the HTTP library's own error would quote it
+            raise PoliaError(f"{KEY_VARIABLE} must be one line of ASCII text")
         try:
             import openai
         except ImportError:
             raise PoliaError('a judge needs the openai package: pip install -e ".[judge]"') from None
         self._model, self._concurrency = model, concurrency
-        transport = openai.DefaultHttpxClient(event_hooks={"request": [_set_headers]}, follow_redirects=False)
+        transport = openai.DefaultHttpxClient(
+            event_hooks={"request": [partial(_set_headers, key)]}, follow_redirects=False
+        )
         self._client = openai.OpenAI(
             base_url=url, api_key="unused", max_retries=retries, timeout=timeout, http_client=transport
         )
@@ -87,11 +116,22 @@ class Judge:
 
     def grade(self, cases: Sequence[tuple[str, str, str | None]]) -> list[float | None]:
         """A score for each (question, reference, extracted answer): 0 with no answer, and None if the call fails."""
-        asked = list(
-            {(question, reference, answer) for question, reference, answer in cases if answer and answer.strip()}
+        asked = dict.fromkeys(
+            (question, reference, answer) for question, reference, answer in cases if answer and answer.strip()
         )
+        unanswered = 0
+
+        def ask(case: _Case) -> float | _Failure:
+            """A server that has gone would otherwise cost every remaining case all its tries."""
+            nonlocal unanswered
+            if unanswered >= _MOST_UNANSWERED:
+                return _Failure("not sent, as the server had stopped answering")
+            outcome = self._outcome(case)
+            unanswered = unanswered + 1 if isinstance(outcome, _NoReply) else 0
+            return outcome
+
         with ThreadPoolExecutor(self._concurrency) as pool:
-            outcomes: dict[object, float | _Failure] = dict(zip(asked, pool.map(self._outcome, asked), strict=True))
+            outcomes: dict[object, float | _Failure] = dict(zip(asked, pool.map(ask, asked), strict=True))
         if failures := Counter(str(one) for one in outcomes.values() if isinstance(one, _Failure)):
             causes = ", ".join(f"{cause} ({count})" for cause, count in failures.items())
             logger.warning("%d of %d calls to the judge gave no score: %s.", failures.total(), len(asked), causes)
@@ -108,8 +148,7 @@ class Judge:
         import openai
 
         fields = json.dumps(dict(zip(("question", "reference", "answer"), case, strict=True)), ensure_ascii=False)
-        # A server would read a spelled-out control token as that token, which could end the message.
-        quoted = fields.replace("<|", "\\u003c|").replace("</", "<\\/")
+        quoted = _CONTROL_TOKEN.sub(lambda opening: f"\\u{ord(opening[0]):04x}", fields)
         messages = [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": quoted}]
         try:
             reply = self._client.chat.completions.create(model=self._model, messages=messages, temperature=0)
@@ -117,8 +156,8 @@ class Judge:
         except openai.APIStatusError as error:
             raise _Failure(f"HTTP {error.status_code}") from None
         except openai.APIConnectionError as error:
-            raise _Failure("timed out" if isinstance(error, openai.APITimeoutError) else "no connection") from None
-        except (AttributeError, IndexError, TypeError, ValueError):
+            raise _NoReply("timed out" if isinstance(error, openai.APITimeoutError) else "no connection") from None
+        except (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError):
             raise _Failure("the reply is not a chat completion") from None
         if not (match := _SCORE.fullmatch(text)) or float(match[1]) > 1:
             raise _Failure("the reply is not a number from 0 to 1")
