@@ -11,14 +11,11 @@ MAX_TEXT_LENGTH = 2_000
 
 Options = Mapping[str, str]  # a capital letter, and its plain text
 
-# Where the question shows no options, they may be in the image.
-_UNSEEN: Options = dict.fromkeys("ABCDEFGH", "")
-
 _LINE_LABEL = re.compile(r"^[ \t]*+(?:[-*] )?(\(?)([A-Za-z])([.):\uff1a])", re.MULTILINE)
 _INLINE_LABEL = re.compile(r"(?<![^\s,;:?])(\(?)([A-Z])([.):\uff1a])")
 _HEADING = re.compile(r"\b(?:options|choices)\b", re.IGNORECASE)
 
-_LETTER = r"(?:(?:option|choice|letter)s?:? )?[(\[']?([a-z])(?![\w'-]\w|\w)[)\]']?"
+_LETTER = r"(?:(?:option|choice|letter)s?:? )?[(\[']?((?-i:[A-Za-z]))(?![\w'-]\w|\w)[)\]']?"
 _ONE_LETTER = re.compile(_LETTER, re.IGNORECASE)
 _LETTERS = re.compile(rf"[(\[{{]?{_LETTER}(?:(?:,? and |[,;&] ?| & | ){_LETTER})*+[)\]}}]?", re.IGNORECASE)
 _LETTER_AND_TEXT = re.compile(rf"{_LETTER}((?: ?[.:,]| -)?\s*+)(.+)", re.IGNORECASE | re.DOTALL)
@@ -27,7 +24,8 @@ _ARTICLE = re.compile(r"\b[Aa] (?!(?:or|and|is)\b)(?=\w\w)")
 
 def same_option(answer: str, reference: str, question: str) -> bool | None:
     """Whether two plain texts pick the same options. None if the reference picks none."""
-    options = read_options(question) or _UNSEEN
+    # Where the question shows no options, they may be in the image.
+    options = read_options(question) or dict.fromkeys([*"ABCDEFGH", *re.findall("^[A-Z]$", reference)], "")
     if not (wanted := _picks(reference, options, is_reference=True)):
         return None
     if len(listed := min(wanted)) > 1 and answer.isalpha() and answer.isupper():
@@ -78,10 +76,8 @@ def _picks(text: str, options: Options, *, is_reference: bool = False) -> set[st
         return exact
     if _LETTERS.fullmatch(text):
         letters = "".join(re.findall(r"\b[A-Z]\b", text.upper()))
-        # "B. B" and "B C" may also be a label and its text.
-        if {*letters} <= options.keys() and len({*letters}) == len(letters) and options[letters[0]] != letters[1:]:
-            return {letters}
-        if {*letters} <= options.keys() and len(letters) == 1:
+        is_list = {*letters} <= options.keys() and len({*letters}) == len(letters)
+        if is_list and (len(letters) == 1 or options[letters[0]] != letters[1:]):  # "(B) C" may be a label and its text
             return {letters}
     if by_text := _with_text(text, options):
         return by_text
@@ -106,9 +102,10 @@ def _only_explains(letter: str, rest: str, on_new_line: bool, options: Options) 
     said, own = _joined(_ARTICLE.sub("", rest)), _joined(options[letter])
     if own.strip() and own not in said and not on_new_line and not said.startswith(" because "):
         return False
-    said = said.replace(own, " ") if own.strip() else said
     others = [name for other, text in options.items() if other != letter for name in (other, text) if words(name)]
-    return not any(_joined(name) in said for name in (*others, *HEDGES))
+    # An option that is part of this one, as "dog" is of "big dog", is named only if it stands again.
+    beyond = said.replace(own, " ") if own.strip() else said
+    return not any(name in (beyond if name in own else said) for name in map(_joined, (*others, *HEDGES)))
 
 
 def _joined(text: str) -> str:

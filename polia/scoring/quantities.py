@@ -22,14 +22,16 @@ _POWERS = {"square": "2", "sq": "2", "cubic": "3"}
 _UNIT = "|".join(
     ("(?<= )" if len(name) == 1 else "(?<![a-z\\\\])") * name[0].isalpha() + re.escape(name) for name in _UNITS
 )
-_CLOSING_UNIT = re.compile(rf"(?:\b({'|'.join(_POWERS)}) )?({_UNIT})(?:\^\{{?([23])\}}?)?$")
+_CLOSING_UNIT = re.compile(rf"(?:\b({'|'.join(_POWERS)}) |degrees? )?({_UNIT})(?:\^\{{?([23])\}}?)?$")
+# Only an amount with no variable has a unit: the h of "r^2 h" is no hour.
+_CONSTANT = re.compile(rf"(?:[^a-z]|frac|sqrt|pi|times|cdot|minus|negative|e(?=[-+0-9])|{'|'.join(SCALES)})++")
 _CURRENCY = re.compile(r"(-?)([$€£¥]) ?(.+)")
 _COUNT = re.compile(rf"(-?{DIGITS}) ((?:[^\W\d_]{{3}})(?:[^\W\d_]|[ '-])*+)")
-_LEAD_IN = re.compile(r"^there (?:is|are) ")
+_LEAD_IN = re.compile(r"^(?:there (?:is|are) )?(?:about |approximately |(?:≈|\\approx) ?)?")
 # After a number, each of these makes it another number or only one of several.
-_NOT_NOUNS = HEDGES | {*SCALES, "hundred", "dozen", "half", "halve", "third", "quarter", "fourth", "fifth", "sixth"}
+_NOT_NOUNS = HEDGES | {*SCALES, "hundred", "dozen", "half", "halves", "third", "quarter", "fourth", "fifth", "sixth"}
 _NOT_NOUNS |= {"seventh", "eighth", "ninth", "tenth", "trillion", "squared", "cubed", "factorial", "root", "sqrt"}
-_NOT_NOUNS |= {"and", "but", "plu", "minu", "more", "les", "fewer", "least", "most", "than", "ish", "yes", "no"}
+_NOT_NOUNS |= {"and", "but", "plus", "minus", "more", "less", "fewer", "least", "most", "than", "ish", "yes", "no"}
 
 _DECIMAL = re.compile(rf"({DIGITS}(?:e[-+]?[0-9]{{1,3}})?)(?: ({'|'.join(SCALES)}))?")
 _FRACTION = re.compile(r"(?:([0-9]++) ?)??(?:([0-9]++) ?/ ?([0-9]++)|\\frac\{([0-9]++)\}\{([0-9]++)\})")
@@ -47,7 +49,7 @@ def read_quantity(text: str) -> Quantity:
     text = _LEAD_IN.sub("", in_digits(text))
     if money := _CURRENCY.fullmatch(text):
         return Quantity(money[1] + money[3], money[2])
-    if (unit := _CLOSING_UNIT.search(text)) and (amount := text[: unit.start()].strip()):
+    if (unit := _CLOSING_UNIT.search(text)) and _CONSTANT.fullmatch(amount := text[: unit.start()].strip()):
         return Quantity(amount, _UNITS[unit[2]] + (unit[3] or _POWERS.get(unit[1], "")))
     if count := _COUNT.fullmatch(text):
         nouns = words(count[2])

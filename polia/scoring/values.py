@@ -2,6 +2,7 @@
 
 import re
 
+from .formulas import same_formula
 from .quantities import Quantity, read_number, read_quantity, same_number, singular
 from .wording import DOUBTS, words
 
@@ -31,7 +32,7 @@ def _same_amount(answer: str, reference: str, decimals: int | None) -> bool | No
     given, wanted = read_number(answer), read_number(reference)
     if given is not None and wanted is not None:
         return same_number(given, wanted, decimals)
-    return None
+    return same_formula(answer, reference, decimals)
 
 
 def _units_agree(given: Quantity, wanted: Quantity, question: str) -> bool:

@@ -52,18 +52,19 @@ _MARKUP = [
         (r"\\[dt]frac", r"\\frac"),
         (r"(?<![\w)])\*\*|\*\*(?![\w(-])", ""),
         (r"[^\S\n]++", " "),
+        (r"^([A-Z])!$", r"\1"),  # after a number or a variable, it is a factorial
     )
 ]
 
 
 @lru_cache(4096)
 def plain(text: str) -> str:
-    """Without Markdown, LaTeX's decoration, quotes and a closing full stop. Case and signs stay."""
+    """Without Markdown, LaTeX's decoration, quotes and closing punctuation. Case and signs stay."""
     text = _GLUED_FRACTION.sub(" ", _RAISED.sub(r"^{\g<0>}", text.replace("\u00ba", "°")))
     text = unicodedata.normalize("NFKC", text).translate(_SIGNS)
     for pattern, replacement in _MARKUP:
         text = pattern.sub(replacement, text)
-    return text.lstrip(' \n*"').rstrip(' \n*".')
+    return text.lstrip(' \n*"').rstrip(' \n*".,;:')
 
 
 def in_digits(text: str) -> str:
