@@ -164,7 +164,7 @@ def polia_trainer(work, processor, folder, method, parts, vllm=False, **settings
     settings |= {"per_device_train_batch_size": work.prompts, "gradient_accumulation_steps": 1}
     packed_tokens = work.prompts * work.prompt_tokens + work.rollouts * work.completion_tokens
     settings |= {"micro_batch_tokens": packed_tokens // parts, "group_size": work.group_size}
-    settings |= {"rollout": "vllm" if vllm else "transformers"}
+    settings |= {"rollout": "vllm" if vllm else "transformers", "report_snapshots": 0}
     model, row = shapes.make_model(work.shape, processor, DEVICE), work.row(processor)
     rows = [{"question": row.question, "image": row.images[0], "boxes": row.boxes}] * work.prompts * work.steps
     if method == "grpo":

@@ -17,6 +17,7 @@ from polia.demo import scenes
 from polia.demo.model import make_model
 from polia.demo.run import _WORDS
 from polia.models.loading import load_model
+from polia.report.samples import read_snapshots
 from polia.training import run_folder
 from tests import victim
 from tests.test_trainer import ROWS, length_reward, logged, make_trainer
@@ -52,6 +53,8 @@ def test_a_run_killed_ten_times_ends_as_an_unbroken_one(tmp_path, method):
     for name in ["model.safetensors", *[f"{last}/teacher/model.safetensors"] * (method == "vzero")]:
         assert (tmp_path / "killed" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
     assert without_times(tmp_path / "killed") == without_times(tmp_path / "unbroken")
+    killed, unbroken = (read_snapshots(tmp_path / name) for name in ("killed", "unbroken"))
+    assert killed == unbroken and len(killed[0]) == 8 and not list(tmp_path.rglob("*.draft"))
 
 
 def test_a_kill_while_a_checkpoint_is_replaced_leaves_the_old_one(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from polia.models.loading import load_model
+from polia.report.samples import read_snapshots
 from polia.rollout.transformers_backend import TransformersRollout
 from tests import ranks, test_trainer
 from tests.reference import relative_error
@@ -65,6 +66,9 @@ def test_two_ranks_give_the_gradients_of_one(runs, case, mode, tmp_path, monkeyp
     assert first["micro_batches"][2] > second["micro_batches"][2] == 0
     if "micro_batch_tokens" in ranks.CASES[case][1]:
         assert 0 < first["micro_batches"][0] != second["micro_batches"][0] > 0
+    shown = {group.question for groups in read_snapshots(runs / f"{case}-{mode}")[0].values() for group in groups}
+    assert shown <= first["completions"].keys() and bool(shown) == bool(completions)
+    assert (runs / f"{case}-{mode}" / "_report.html").is_file()
     total = sum(weight.numel() for weight in alone.model.parameters())
     assert first["held"] + second["held"] == (total if mode == "fsdp" else 2 * total)
 

@@ -1,14 +1,16 @@
 """V-Zero: the student imitates a teacher that sees the evidence, most where the evidence mattered."""
 
 import copy
+import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedModel, TrainerCallback
 
@@ -23,8 +25,10 @@ from polia.models.prompts import PromptEncoder
 from polia.models.sharding import whole
 from polia.models.storage import restore_weights, save_weights
 from polia.replay.tree import Segment
+from polia.report.samples import Group
 from polia.scoring.reading import Rollout
 from polia.training.rollout_trainer import Batch, RolloutTrainer
+from polia.training.snapshots import make_picture, make_sample, row_pictures
 from polia_kernels import LossOutput, evidence_gate, evidence_scores, linear_distill_loss, linear_reverse_kl
 
 from .config import VZeroConfig
@@ -32,6 +36,14 @@ from .teacher import AFTER_CROP, BEFORE_CROP, Teacher, check_same_tokenizer
 from .views import check_views, crop_size, make_views
 
 _TEACHER_FOLDER = "teacher"
+_GAP_LEGEND = (
+    "Tokens are coloured by their evidence gap: the teacher's log-prob with the positive crop, less that with the "
+    "negative one. The gate weighs the loss, from 0 to 2."
+)
+_UNGATED_LEGEND = (
+    "The gate is off, so there is no negative crop and no evidence gap. "
+    "Tokens are coloured by the teacher's log-prob with the crop, less the student's."
+)
 
 
 class VZeroTrainer(RolloutTrainer):
@@ -134,12 +146,14 @@ class VZeroTrainer(RolloutTrainer):
             for batch in batches:
                 with self.meter.timing("views"):
                     rows = [group[0].prompt.row for group in batch.groups]
-                    prompts = [self.teacher.prompt(row, make_views(row, self._negative, rng)) for row in rows]
+                    crops = [make_views(row, self._negative, rng) for row in rows]
+                    prompts = [self.teacher.prompt(row, own) for row, own in zip(rows, crops, strict=True)]
                 with self.meter.timing("teacher"):
                     logprobs = self._consult(run, prompts, batch)
                 with self.meter.timing("score"):
                     gate = batch.scores["gate"] = self._gate(logprobs, batch)
                     batch.moving = (gate.sum(dim=1) if gate.dim() == 2 else gate).bool().tolist()
+                self.snapshots.offer(self.state.global_step, self._shown_groups(batch, crops, logprobs))
         if self.args.loss == "exact":
             head = self.teacher.model.get_output_embeddings()
             self._teacher_head: dict[str, Any] = {
@@ -187,6 +201,27 @@ class VZeroTrainer(RolloutTrainer):
         for name, values in figures.items():
             self.meter.add(name, values.sum() / max(len(values), 1), len(values))
         return gate
+
+    def _shown_groups(self, batch: Batch, crops: list[list[Image.Image]], logprobs: Tensor) -> Iterator[Group]:
+        gate, mask, gated = batch.scores["gate"], batch.mask, self.args.gate != "off"
+        figures, token_values = {}, {"teacher less student": logprobs[0] - batch.sampler_logprobs}
+        if gated:
+            positive, negative = logprobs
+            figures, token_values = {"gate": gate}, {"gap": positive - negative}
+            if gate.dim() == 2:
+                figures, token_values["gate"] = {"mean gate": (gate * mask).sum(dim=1) / mask.sum(dim=1)}, gate
+            figures["evidence score"] = evidence_scores(positive, negative, mask, gamma=self.args.gamma)
+        rows = iter(range(len(mask)))
+        for group, own_crops in zip(batch.groups, crops, strict=True):
+            samples = []
+            for rollout, index in zip(group, rows, strict=False):
+                masked = self.is_masked(rollout)
+                own_figures = {name: math.nan if masked else float(x[index]) for name, x in figures.items()}
+                own_values = {name: x[index].tolist() for name, x in token_values.items()}
+                samples.append(make_sample(rollout, self.encoder.vocabulary, own_figures, own_values, masked=masked))
+            row = group[0].prompt.row
+            pictures = [*row_pictures(row), *map(make_picture, ("Positive crop", "Negative crop"), own_crops)]
+            yield Group(row.question, None, pictures, _GAP_LEGEND if gated else _UNGATED_LEGEND, samples)
 
     def fused_loss(self, hidden: Tensor, arguments: dict[str, Any]) -> LossOutput:
         if self.args.loss == "sampled":

@@ -9,6 +9,8 @@ from typing import Any
 from transformers.utils import logging as transformers_logging
 
 from ..method.warmup import WarmupConfig
+from ..report.command import find_runs
+from ..report.page import try_report
 from ..training.run_folder import refuse_used_folder
 
 HELD_OUT_SCENES = 300
@@ -74,3 +76,6 @@ def show_results(
     for name, metrics in ((f"before {method}", before), (f"after {method}", after)):
         print(f"{name:<22}" + "".join(f"{metrics[metric]:>10.1%}" for metric in columns.values()))
     print(f"\nThe models and their logs are in {folder}")
+    # Written again, since the scores above were taken after training.
+    for report in filter(None, map(try_report, find_runs(folder))):
+        print(f"Open in a browser: {report}")

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from polia_kernels import Spans, group_normalize, object_advantages
+from polia_kernels import ObjectAdvantages, Spans, group_normalize, object_advantages
 
 from ..scoring.reading import Rollout
 
@@ -21,6 +21,7 @@ class Advantages(NamedTuple):
     per_rollout: Tensor  # [B]
     spans: Spans  # the intrinsic advantage, weighted, on each box's tokens
     figures: dict[str, list[float]]  # for the log
+    matches: ObjectAdvantages
 
     def per_token(self, length: int) -> Tensor:
         """Both advantages as one [B, length], for a trainer that takes no spans."""
@@ -68,7 +69,7 @@ def compute_advantages(groups: Sequence[Sequence[Rollout]], rewards: Sequence[fl
         "intrinsic_advantage": matches.advantage[matches.object >= 0].abs(),
         "no_signal_share": torch.bincount(moving, minlength=len(groups)) == 0,
     }
-    return Advantages(per_rollout, spans, {name: values.tolist() for name, values in figures.items()})
+    return Advantages(per_rollout, spans, {name: values.tolist() for name, values in figures.items()}, matches)
 
 
 def _owners(counts: list[int]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -22,15 +22,21 @@ from ..errors import PoliaError
 from ..models.adapters import adapters_off
 from ..models.fingerprint import fingerprint
 from ..models.loading import frozen_copy
+from ..report.samples import Group, WrittenBox
 from ..scoring.reading import Rollout
 from ..training.rollout_trainer import Batch, RolloutTrainer
-from .advantages import compute_advantages
+from ..training.snapshots import corners, make_sample, row_pictures
+from .advantages import Advantages, compute_advantages
 from .config import PoliaConfig
 from .rewards import BUILT_IN_REWARDS, Reward, WeightedRewards
 
 logger = logging.getLogger(__name__)
 
 _SILENT_BATCHES_BEFORE_WARNING = 5
+_LEGEND = (
+    "A box's tokens are coloured by its intrinsic advantage, times omega. "
+    "The loss adds that to the rollout's extrinsic advantage, which all its tokens get."
+)
 
 
 class PoliaTrainer(RolloutTrainer):
@@ -82,25 +88,57 @@ class PoliaTrainer(RolloutTrainer):
             remaining, silent = iter(rewards), True
             for batch in batches:
                 own_rewards = list(islice(remaining, len(batch.mask)))
-                per_rollout, spans, figures = compute_advantages(batch.groups, own_rewards, self.args)
+                advantages = compute_advantages(batch.groups, [one["reward"] for one in own_rewards], self.args)
+                self.snapshots.offer(self.state.global_step, self._shown_groups(batch, own_rewards, advantages))
+                per_rollout, spans, figures, _ = advantages
                 device = batch.mask.device
                 batch.scores = {"advantages": per_rollout.to(device), "spans": Spans(*(x.to(device) for x in spans))}
                 if not self.args.kl_coef:
                     batch.moving = (per_rollout != 0).index_fill_(0, spans.row, True).tolist()
                 self.meter.add_all(figures)
                 silent &= all(figures["no_signal_share"])
-            self._watch_signal(silent, rewards)
+            self._watch_signal(silent, [one["reward"] for one in rewards])
         if self.reference is not None:
             with self.meter.timing("reference"), adapters_off(self.model) if self.args.lora_rank else nullcontext():
                 self.add_logprobs("ref_logprobs", self.reference, batches)
 
-    def _reward(self, rollouts: list[Rollout]) -> list[float]:
+    def _reward(self, rollouts: list[Rollout]) -> list[dict[str, float]]:
+        """Each rollout's total as "reward", and its terms."""
         if not rollouts:
             return []
         totals, terms = self._rewards([one.text for one in rollouts], [one.prompt.row for one in rollouts])
-        self.meter.add_all({f"reward/{name}": scores for name, scores in terms.items()})
-        self.meter.add_all({"reward": totals, "missing_reward_share": map(math.isnan, totals)})
-        return [math.nan if self.is_masked(one) else total for one, total in zip(rollouts, totals, strict=True)]
+        terms = {f"reward/{name}": scores for name, scores in terms.items()}
+        self.meter.add_all({**terms, "reward": totals, "missing_reward_share": map(math.isnan, totals)})
+        return [
+            {"reward": math.nan if self.is_masked(one) else totals[i]} | {name: terms[name][i] for name in terms}
+            for i, one in enumerate(rollouts)
+        ]
+
+    def _shown_groups(self, batch: Batch, rewards: list[dict[str, float]], advantages: Advantages) -> Iterator[Group]:
+        scores = zip(rewards, advantages.per_rollout.tolist(), strict=True)
+        found = advantages.matches
+        intrinsic = self.args.omega * found.advantage
+        matches = zip(found.object.tolist(), found.confidence.tolist(), intrinsic.tolist(), strict=True)
+        first_object = 0  # objects are numbered through the whole batch
+        for group in batch.groups:
+            prompt, samples = group[0].prompt, []
+            for rollout in group:
+                values, boxes = [math.nan] * len(rollout.completion.token_ids), []
+                for box, (start, stop) in zip(rollout.boxes, rollout.spans, strict=True):
+                    match, confidence, advantage = next(matches)
+                    # Two boxes may share a token, which then gets both advantages.
+                    values[start:stop] = [advantage + (0 if math.isnan(x) else x) for x in values[start:stop]]
+                    own = {"confidence": confidence, "advantage": advantage} if match >= 0 else {}
+                    boxes.append(
+                        WrittenBox(corners(box, prompt.image_size), match - first_object if own else None, own)
+                    )
+                reward, extrinsic = next(scores)
+                figures = {"reward": reward["reward"], "extrinsic advantage": extrinsic} | reward
+                token_values, masked = {"intrinsic advantage": values}, self.is_masked(rollout)
+                sample = make_sample(rollout, self.encoder.vocabulary, figures, token_values, masked=masked)
+                samples.append(replace(sample, boxes=boxes))
+            yield Group(prompt.row.question, prompt.row.answer, row_pictures(prompt.row), _LEGEND, samples)
+            first_object += len(prompt.row.boxes)
 
     def fused_loss(self, hidden: Tensor, arguments: dict[str, Any]) -> LossOutput:
         objective = self._objective

@@ -15,7 +15,7 @@ from polia_kernels import Aggregation
 from ..errors import PoliaError
 from ..models.families import BoxFrame
 from ..models.prompts import PromptSettings
-from ..rollout.choice import BackendName
+from ..rollout.choice import BackendName, TransformersSampler
 
 # Options of transformers' Trainer that would be ignored here, or would make the result wrong.
 _UNSUPPORTED = {
@@ -27,6 +27,7 @@ _UNSUPPORTED = {
     *("torch_compile_backend", "torch_compile_mode", "use_cache", "use_liger_kernel"),
 }
 _SHARDABLE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd")
+_MAX_SNAPSHOTS = 200  # they all go into one page
 
 
 def option(default: Any, description: str, choices: Any = None) -> Any:
@@ -174,6 +175,11 @@ class TrainingConfig(TrainingArguments):
         return 1
 
     @property
+    def eval_batch_size(self) -> int:
+        """Trainer's model card and loggers ask for this, and its own fails on a size that is left unset."""
+        return self.per_device_eval_batch_size or TransformersSampler.batch_size
+
+    @property
     def distributed(self) -> bool:
         return self.parallel_mode == ParallelMode.DISTRIBUTED
 
@@ -207,6 +213,7 @@ class RolloutConfig(TrainingConfig):
     correct_mismatch: bool = option(True, "Weigh vLLM's tokens by the trainer's probability over the engine's.")
     importance_cap: float = option(2.0, "That weight is cut off here.")
     max_sampler_gap: float = option(0.25, "A larger mean gap between vLLM's and the trainer's log-probs ends the run.")
+    report_snapshots: int = option(8, "Keep two sampled groups for the report at this many steps. 0 keeps none.")
 
     learning_rate: float = option(2e-6, "The initial learning rate.")
     gradient_accumulation_steps: int = option(2, "Batches of prompts per optimiser step.")
@@ -214,6 +221,8 @@ class RolloutConfig(TrainingConfig):
     def __post_init__(self) -> None:
         self.require_above(1, "group_size")
         self.require_above(0, "temperature", "updates_per_batch", "max_sampler_gap")
+        if not 0 <= self.report_snapshots <= _MAX_SNAPSHOTS:
+            raise PoliaError(f"report_snapshots must be from 0 to {_MAX_SNAPSHOTS}, not {self.report_snapshots}")
         if self.gradient_tolerance is not None and not 0 < self.gradient_tolerance < 1:
             raise PoliaError(f"gradient_tolerance must be above 0 and below 1, not {self.gradient_tolerance}")
         if not self.correct_mismatch:

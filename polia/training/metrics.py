@@ -13,7 +13,8 @@ import torch
 from accelerate.utils import gather_object
 from transformers import ProgressCallback, TrainerCallback
 
-METRICS_FILE = "metrics.jsonl"
+from .run_folder import METRICS_FILE
+
 _SHOWN = ("loss", "reward", "reverse_kl", "accuracy", "iou")
 
 

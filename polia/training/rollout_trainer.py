@@ -24,6 +24,7 @@ from ..scoring.reading import Rollout
 from .mismatch import SyncGuard
 from .parallel import MicroBatchLoss
 from .pieces import Completions, Piece, filler
+from .snapshots import Snapshots
 from .trainer import BaseTrainer
 
 
@@ -50,6 +51,8 @@ class RolloutTrainer(BaseTrainer):
         super().__init__(*args, **options)
         self._waiting: deque[list[Batch]] = deque()  # steps whose rollouts are already sampled
         self.add_callback(_SaveBetweenBatches(self._waiting))
+        self.snapshots = Snapshots(self.args)
+        self.add_callback(self.snapshots)
         self._guard = SyncGuard(self.args.max_sampler_gap) if self.uses_vllm else None
         if self._guard:
             self.add_callback(self._guard)
@@ -62,7 +65,10 @@ class RolloutTrainer(BaseTrainer):
         return super()._wrap_model(*args, **options)
 
     def score(self, batches: list[Batch]) -> None:
-        """Fills in `scores` for this rank's batches of one sampling, of which there may be none."""
+        """Fills in `scores` for this rank's batches of one sampling, of which there may be none.
+
+        It offers each batch's groups to `snapshots`.
+        """
         raise NotImplementedError
 
     def fused_loss(self, hidden: Tensor, arguments: dict[str, Any]) -> LossOutput:

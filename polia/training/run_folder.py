@@ -13,11 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import PoliaError
-from .metrics import METRICS_FILE
 
 # A folder or checkpoint with no RUN_FILE has the same layout, and no identity to check.
 FORMAT = 1
 RUN_FILE = "run.json"
+METRICS_FILE = "metrics.jsonl"
+# These hold training images and questions. Trainer's uploads to the hub leave out names that start with "_".
+REPORT_FILE = "_report.html"
+SAMPLES_FOLDER = "_samples"
 _STAGING = ".staging"
 _REPLACED = "replaced-"
 
@@ -34,17 +37,24 @@ def refuse_used_folder(folder: Path) -> None:
         raise PoliaError(f"{folder} already holds a run or a model; choose another output_dir, or resume that run")
 
 
+def write_whole(path: Path, text: str) -> None:
+    """A reader, or a kill, finds the old file or the new one."""
+    draft = path.with_name(f"_{path.name}.{os.getpid()}.draft")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        _flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write_identity(folder: Path, identity: Mapping[str, Any]) -> None:
-    draft = folder / f".{RUN_FILE}"
-    draft.write_text(json.dumps({"format": FORMAT, **identity}, indent=2), encoding="utf-8")
-    _flush(draft)
-    draft.replace(folder / RUN_FILE)
+    write_whole(folder / RUN_FILE, json.dumps({"format": FORMAT, **identity}, indent=2))
 
 
-def check_identity(folder: Path, identity: Mapping[str, Any]) -> bool:
-    """Whether the folder says which run it holds. Raises if that is another one."""
+def read_identity(folder: Path) -> dict[str, Any] | None:
     if not (folder / RUN_FILE).is_file():
-        return False
+        return None
     try:
         saved = json.loads((folder / RUN_FILE).read_text(encoding="utf-8"))
         version = int(saved["format"])
@@ -52,6 +62,13 @@ def check_identity(folder: Path, identity: Mapping[str, Any]) -> bool:
         raise PoliaError(f"{folder / RUN_FILE} is damaged, or was not written by polia") from None
     if version > FORMAT:
         raise PoliaError(f"{folder} has format {version}, from a newer polia; this one reads up to {FORMAT}")
+    return saved
+
+
+def check_identity(folder: Path, identity: Mapping[str, Any]) -> bool:
+    """Whether the folder says which run it holds. Raises if that is another one."""
+    if (saved := read_identity(folder)) is None:
+        return False
     if changed := [
         f"{name} was {saved.get(name)}, now {own}" for name, own in identity.items() if saved.get(name) != own
     ]:
@@ -77,6 +94,8 @@ def sole_writer(folder: Path) -> Iterator[None]:
             if not (home := folder / old.name.removeprefix(_REPLACED)).exists():
                 old.rename(home)
         shutil.rmtree(folder / _STAGING, ignore_errors=True)
+        for draft in [*folder.glob("_*.draft"), *(folder / SAMPLES_FOLDER).glob("_*.draft")]:
+            draft.unlink(missing_ok=True)
         yield
 
 

@@ -22,6 +22,7 @@ from ..models import adapters, loading, sharding, vocabulary
 from ..models.families import can_pack
 from ..models.prompts import Prompt, PromptEncoder
 from ..replay.tree import Segment
+from ..report.page import try_report
 from ..rollout.choice import TransformersSampler, choose_backend
 from ..rollout.interface import RolloutBackend, Sampler, Sampling
 from ..rollout.vllm_backend import EngineSettings, VllmRollout
@@ -218,7 +219,10 @@ class BaseTrainer(ParallelTrainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
         with explain_out_of_memory(self.meter, self.args):
-            return super().train(resume_from_checkpoint, **options)
+            result = super().train(resume_from_checkpoint, **options)
+        if self.args.should_save and (report := try_report(Path(self.args.output_dir))):
+            logger.info("The run's report is %s.", report)
+        return result
 
     def get_batch_samples(self, *arguments: Any) -> Any:
         self._steps_unlogged += 1

@@ -1,0 +1,126 @@
+"""Keeps a few sampled groups, spread over the run, for its report."""
+
+import base64
+import io
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from transformers import TrainerCallback
+
+from ..data.images import load_image
+from ..data.rows import Box, Row
+from ..models.vocabulary import Vocabulary
+from ..report.samples import Corners, Group, Picture, Sample, snapshot_files, write_snapshot
+from ..scoring.reading import Rollout
+
+logger = logging.getLogger(__name__)
+
+_GROUPS_PER_SNAPSHOT = 2
+_IMAGES_PER_ROW = 3
+_LONGEST_SIDE = 448
+_LONGEST_LOSSLESS_SIDE = 128  # the page enlarges such a picture, and JPEG's blur would show
+_MOST_TOKENS_JOINED = 8
+
+
+class Snapshots(TrainerCallback):
+    """Only the saving rank records, and only its own groups, so no rank ever waits for another here."""
+
+    def __init__(self, args: Any) -> None:
+        self._args = args
+        self._planned: list[int] = []  # steps, the latest first
+        self._step: int | None = None  # of the snapshot that is being filled
+        self._groups: list[Group] = []
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not args.should_save:
+            return
+        for step, path in snapshot_files(Path(args.output_dir)).items():
+            if step > state.global_step:  # as in metrics.jsonl, a resume drops what came after its checkpoint
+                path.unlink()
+        last, count = state.max_steps, min(args.report_snapshots, state.max_steps)
+        steps = (last - index * (last - 1) // max(count - 1, 1) for index in range(count))
+        self._planned, self._step = [step for step in steps if step > state.global_step], None
+
+    def offer(self, steps_done: int, groups: Iterator[Group]) -> None:
+        """Takes a batch's groups. They are not even built, let alone fetched from the device, unless they are kept."""
+        step = steps_done + 1
+        while self._planned and self._planned[-1] <= steps_done + self._args.steps_per_batch:
+            self._planned.pop()
+            self._step, self._groups = step, []
+        if step != self._step or len(self._groups) == _GROUPS_PER_SNAPSHOT:
+            return
+        folder = Path(self._args.output_dir)
+        try:
+            self._groups += islice(groups, _GROUPS_PER_SNAPSHOT - len(self._groups))
+            write_snapshot(folder, step, self._groups)
+            _thin_out(snapshot_files(folder), self._args.report_snapshots)
+        except Exception as error:  # no picture is worth a run
+            logger.warning("The groups of step %d were not recorded for the report (%r).", step, error)
+
+
+def _thin_out(files: dict[int, Path], limit: int) -> None:
+    """A run that is resumed with more steps plans its snapshots anew, and would otherwise pile them up."""
+    while len(steps := list(files)) > limit:
+        gaps = {step: after - before for before, step, after in zip(steps, steps[1:], steps[2:], strict=False)}
+        files.pop(min(gaps, key=gaps.__getitem__, default=steps[0])).unlink()
+
+
+def make_picture(caption: str, image: Image.Image, true_boxes: Sequence[Box] = ()) -> Picture:
+    small, encoded = image.copy(), io.BytesIO()
+    small.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    encoding = "png" if max(small.size) <= _LONGEST_LOSSLESS_SIDE else "jpeg"
+    small.save(encoded, encoding)
+    boxes = [corners(box, image.size) for box in true_boxes]
+    return Picture(caption, *image.size, encoding, base64.b64encode(encoded.getvalue()).decode(), boxes)
+
+
+def row_pictures(row: Row) -> list[Picture]:
+    captions = (
+        ["Image"] if len(row.images) == 1 else [f"Image {n + 1} of {len(row.images)}" for n in range(_IMAGES_PER_ROW)]
+    )
+    return [
+        make_picture(caption, load_image(source), () if index else row.boxes)
+        for index, (caption, source) in enumerate(zip(captions, row.images, strict=False))
+    ]
+
+
+def corners(box: Box, size: tuple[int, int]) -> Corners:
+    """A model may write any number, but an edge that is far outside the image need only stay outside."""
+    return [round(min(max(edge, -size[i % 2]), 2 * size[i % 2]), 2) for i, edge in enumerate(box)]
+
+
+def make_sample(
+    rollout: Rollout,
+    vocabulary: Vocabulary,
+    figures: Mapping[str, float],
+    token_values: Mapping[str, Iterable[float]],
+    *,
+    masked: bool,
+) -> Sample:
+    """NaN is a value that is missing. `token_values` may run on past the rollout's end."""
+    tokens = token_texts(rollout.completion.token_ids, vocabulary)
+    values = {name: [_stored(value) for value in islice(row, len(tokens))] for name, row in token_values.items()}
+    remark = "cut at the length limit" * rollout.completion.truncated + ", and left out of the loss" * masked
+    return Sample(tokens, {} if masked else values, {name: _stored(value) for name, value in figures.items()}, remark)
+
+
+def token_texts(token_ids: Sequence[int], vocabulary: Vocabulary) -> list[str]:
+    """A character whose bytes lie in several tokens goes to the last of them."""
+    texts: list[str] = []
+    start = 0
+    for stop, token in enumerate(token_ids, 1):
+        text = vocabulary.piece(token) if stop - start == 1 else vocabulary.decode(token_ids[start:stop])
+        following = vocabulary.piece(token_ids[stop]) if stop < len(token_ids) else ""
+        unfinished = text[-1:] == following[:1] == "\ufffd" and stop - start < _MOST_TOKENS_JOINED
+        texts.append("" if unfinished else text)
+        start = start if unfinished else stop
+    return texts
+
+
+def _stored(value: float) -> float | None:
+    return float(f"{value:.5g}") if math.isfinite(value) else None
