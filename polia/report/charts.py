@@ -8,7 +8,7 @@ import numpy as np
 
 from .log import Series
 
-MAX_POINTS = 120
+MAX_POINTS = 60
 _MAX_MARKERS = 30
 # The plot's edges, in a picture of 320 x 170.
 LEFT, RIGHT, TOP, BOTTOM = 48, 306, 10, 146
@@ -88,5 +88,5 @@ def _ticks(low: float, high: float) -> np.ndarray:
         low, high = min(2 * low, 0), max(2 * high, 0) if high else 1
     rough = (high - low) / 4
     power = 10.0 ** math.floor(math.log10(rough))
-    spacing = next(power * factor for factor in (1, 2, 2.5, 5, 10) if power * factor >= rough)
+    spacing = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     return np.arange(math.floor(low / spacing), math.ceil(high / spacing) + 1) * spacing

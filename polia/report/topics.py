@@ -17,7 +17,6 @@ _TOPICS = {
     "iou": Topic("learning", "IoU", "Of the written boxes with the true ones."),
     "reverse_kl": Topic("learning", "Reverse KL", "From the student to the teacher, per token."),
     "evidence_score": Topic("learning", "Evidence score", "How much the right crop helps a rollout."),
-    "gate_spread": Topic("learning", "Gate spread", "The gate's mean distance from 1."),
     "loss": Topic("learning", "Loss", "What the optimiser minimises."),
     "object_groups": Topic("objects", "Object groups", "Distinct sets of matched objects per prompt."),
     "boxes": Topic("objects", "Boxes written", "Per rollout."),
@@ -26,6 +25,7 @@ _TOPICS = {
     STEP_SECONDS: Topic("time", "Seconds per step", "All phases but evaluation."),
     "extrinsic_advantage": Topic("health", "Extrinsic advantage", "Mean size, per rollout."),
     "no_signal_share": Topic("health", "Groups with no signal", "The share with no advantage at all."),
+    "gate_spread": Topic("health", "Gate spread", "The gate's mean distance from 1."),
     "entropy": Topic("health", "Entropy", "Per token."),
     "kl": Topic("health", "KL", "Per token."),
     "grad_norm": Topic("health", "Gradient norm", "Before clipping."),
@@ -39,12 +39,12 @@ _TOPICS = {
 
 
 def topics(names: list[str]) -> dict[str, Topic]:
-    """In the page's order."""
+    """In the page's order: a run's own metrics, such as its reward terms, come first."""
     listed = {name: topic for name, topic in _TOPICS.items() if name in names}
-    return listed | {name: _unlisted(name) for name in names if name not in listed}
+    return {name: _unlisted(name) for name in names if name not in listed} | listed
 
 
 def _unlisted(name: str) -> Topic:
     if name.startswith("reward/"):
-        return Topic("learning", f"Reward: {name.removeprefix('reward/')}", "One term, before its weight.")
+        return Topic("health", f"Reward: {name.removeprefix('reward/')}", "One term, before its weight.")
     return Topic("health", name)
