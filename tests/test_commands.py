@@ -43,13 +43,34 @@ def test_a_recipe_as_people_type_it_and_flags_that_override_it(tmp_path):
     assert (config.max_prompt_length, config.lr_scheduler_kwargs) == (25_000, {"num_cycles": 2})
 
 
+def test_every_value_in_a_recipe_means_what_was_typed(tmp_path):
+    lines = ["---", "model: 007", "data: [-a.csv, 'é b.csv']", "output_dir: o", "", "max_pixels: 12e6", "seed: 010"]
+    lines += ["mask_truncated: on", "correct_mismatch: off", "reward_weights: [1, -1e-3]", "report_to: []"]
+    lines += ["lr_scheduler_kwargs:", "  min_lr: 2e-7", "  name: '1e3'", "instruction: >-", "  Be: brief", "  # now"]
+    (tmp_path / "r.yaml").write_text("\n".join(lines), encoding="utf-8")
+    inputs, config = parse("--recipe", tmp_path / "r.yaml")
+    assert (inputs.model, inputs.data, config.instruction) == ("007", ["-a.csv", "é b.csv"], "Be: brief # now")
+    assert (config.max_pixels, config.seed, config.reward_weights) == (12_000_000, 10, [1, -0.001])
+    assert (config.mask_truncated, config.correct_mismatch, config.report_to) == (True, False, [])
+    assert config.lr_scheduler_kwargs == {"min_lr": 2e-7, "name": "1e3"}
+    inputs, config = parse("--recipe", tmp_path / "r.yaml", "--data", "c.csv", "--correct_mismatch")
+    assert (inputs.data, config.correct_mismatch) == (["c.csv"], True)
+
+
 @pytest.mark.parametrize(
     ("recipe", "flags", "message"),
     [
         ("omgea: 1", [], "line 1: unknown key omgea; did you mean omega?"),
         ("omega: 1\nomega: 2", [], "line 2: omega is set twice"),
         ("omega: [1", [], "not valid YAML"),
-        ("omega: much", [], "--omega: invalid float value"),
+        ("omega: much", [], "line 1: omega must be a number, not 'much'"),
+        ("omega: 0,5", [], "omega must be a number, not '0,5'"),
+        ("max_steps: 25.000", [], "max_steps must be a whole number"),
+        ("Omega: 1", [], "unknown key Omega; did you mean omega?"),
+        ("omega: [1, 2]", [], "line 1: omega has a sequence where one value belongs"),
+        ("instruction: {brief}", [], "instruction has a mapping where one value belongs"),
+        ("box_frame: pixel", [], "box_frame must be one of resized, thousandths"),
+        ("omega: 1\n\tseed: 2", [], "at line 2"),
         ("omega: 1", ["--groupsize", "4"], "unknown option --groupsize; did you mean group_size?"),
         ("omega: 1", ["--rewards", "length"], "reward length is not one of answer, format"),
         ("omega: 1", ["--rewards", "judge"], "needs judge_url and judge_model"),

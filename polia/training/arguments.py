@@ -1,30 +1,28 @@
 """Reads a command's settings from flags and from a YAML recipe."""
 
 import argparse
-import difflib
 import inspect
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import reduce
 from operator import add
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_type_hints
 
-import yaml
 from transformers import HfArgumentParser, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
-from ..data.sources import Rows, load_rows, read_text
+from ..data.sources import Rows, load_rows
 from ..errors import PoliaError
 from .config import option
+from .recipes import read_recipe, suggestion
 from .run_folder import refuse_used_folder
 
 
 @dataclass
 class Sources:
     model: str = field(metadata={"help": "A hub id or a folder."})
-    data: list[str] = field(metadata={"help": "Rows: .jsonl, .json or .parquet files, or hub ids."})
+    data: list[str] = field(metadata={"help": "Rows: .jsonl, .json, .csv, .tsv or .parquet files, or hub ids."})
     image_root: list[str] | None = option(None, "Where image paths start: one folder, or one per data file.")
 
     def rows(self) -> Rows:
@@ -57,7 +55,7 @@ class _Parser(HfArgumentParser):
 
 
 def parse_settings(command: str, arguments: Sequence[str], inputs: type, config: type) -> tuple[Any, Any]:
-    """A flag overrides the recipe. Both go through one parser, so `2e-6` means the same in each."""
+    """A flag overrides the recipe. Both are read by the flag's type, so `2e-6` means the same in each."""
     parser = _Parser(
         [inputs, config],
         prog=command,
@@ -80,15 +78,21 @@ def parse_settings(command: str, arguments: Sequence[str], inputs: type, config:
     finder.add_argument("--recipe", type=Path)
     found, flags = finder.parse_known_args(arguments)
     names = [setting.name for cls in (inputs, config) for setting in fields(cls) if setting.init]
-    recipe = _recipe_flags(found.recipe, names) if found.recipe else []
+    if found.recipe:
+        # Reversed, so that a switch is found by its own flag and not by its --no_ twin.
+        actions = {action.dest: action for action in reversed(parser._actions) if action.dest in names}
+        recipe = read_recipe(found.recipe, actions, get_type_hints(inputs) | get_type_hints(config))
+        parser.set_defaults(**recipe)
+        for name in recipe:
+            actions[name].required = False
     try:
         *settings, unknown = parser.parse_args_into_dataclasses(
-            [*recipe, *flags], return_remaining_strings=True, look_for_args_file=False
+            flags, return_remaining_strings=True, look_for_args_file=False
         )
     except ValueError as error:  # TrainingArguments reports bad values this way
         raise PoliaError(str(error)) from None
     if unknown:
-        raise PoliaError(f"unknown option {unknown[0]}{_suggestion(unknown[0].lstrip('-'), names)}")
+        raise PoliaError(f"unknown option {unknown[0]}{suggestion(unknown[0].lstrip('-'), names)}")
     if isinstance(settings[1], TrainingArguments):
         _check_outputs(settings[1])
     return settings[0], settings[1]
@@ -102,33 +106,3 @@ def _check_outputs(config: TrainingArguments) -> None:
         raise PoliaError(f"report_to: {error}") from None
     if not config.resume_from_checkpoint:
         refuse_used_folder(Path(config.output_dir))  # now, not after the data and the model have loaded
-
-
-def _recipe_flags(path: Path, names: list[str]) -> list[str]:
-    try:
-        recipe = yaml.compose(read_text(path), yaml.SafeLoader)
-    except yaml.YAMLError as error:
-        raise PoliaError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(recipe, yaml.MappingNode):
-        raise PoliaError(f"{path} must hold `name: value` lines")
-    flags: list[str] = []
-    seen = set()
-    for key, node in recipe.value:
-        name, where = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
-        if name not in names:
-            raise PoliaError(f"{where}: unknown key {name}{_suggestion(name, names)}")
-        if name in seen:
-            raise PoliaError(f"{where}: {name} is set twice")
-        seen.add(name)
-        # Values stay as they were typed, for the flag's own type to read: YAML would turn `no` into False.
-        if isinstance(node, yaml.SequenceNode):
-            flags += [f"--{name}", *(str(item.value) for item in node.value)]
-        elif isinstance(node, yaml.MappingNode):
-            flags.append(f"--{name}={json.dumps(yaml.safe_load(yaml.serialize(node)))}")
-        elif not node.tag.endswith(":null"):
-            flags.append(f"--{name}={node.value}")
-    return flags
-
-
-def _suggestion(name: str, names: list[str]) -> str:
-    return "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, n=1))
