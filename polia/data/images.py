@@ -2,10 +2,12 @@
 
 import hashlib
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from ..errors import PoliaError
 
@@ -16,22 +18,39 @@ Size = tuple[int, int]  # width, height
 
 
 def load_image(source: ImageSource) -> Image.Image:
+    with _opened(source) as image:
+        return _to_rgb(ImageOps.exif_transpose(image))
+
+
+def checked_size(source: ImageSource) -> Size:
+    """The size that `load_image` gives, or its error, for less work."""
+    with _opened(source) as image:
+        if image.format != "JPEG" or image is source:
+            return _to_rgb(ImageOps.exif_transpose(image)).size
+        width, height = image.size
+        image.draft(None, (1, 1))  # still reads the whole file, but makes an eighth of each side
+        ImageOps.exif_transpose(image)
+        return (height, width) if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else (width, height)
+
+
+@contextmanager
+def _opened(source: ImageSource) -> Iterator[Image.Image]:
+    """Pillow decodes late, so faults in the caller's block are explained too."""
     name = f"image {source}" if isinstance(source, Path) else "the embedded image"
-    too_large = PoliaError(f"{name} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels")
     try:
         if isinstance(source, Image.Image):
             image = source
         else:
             image = Image.open(source if isinstance(source, Path) else io.BytesIO(source))
-        if image.width * image.height <= MAX_IMAGE_PIXELS:
-            return _to_rgb(ImageOps.exif_transpose(image))
+        if image.width * image.height > MAX_IMAGE_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
     except FileNotFoundError:
         raise PoliaError(f"{name} does not exist") from None
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise PoliaError(f"{name} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
     except (OSError, ValueError, SyntaxError) as error:
         raise PoliaError(f"{name} cannot be read: {error}") from error
-    raise too_large
 
 
 def image_digest(source: ImageSource) -> str:

@@ -1,8 +1,9 @@
 """One training row, from a record in our own layout, GRIT's or V-Zero's."""
 
-import json
 import math
+import os
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -13,16 +14,21 @@ import numpy as np
 from PIL import Image
 
 from ..errors import PoliaError
+from .cells import read_boxes
 from .images import ImageSource, Size
 from .verl_layout import from_verl_layout
 
 MAX_BOXES_PER_ROW = 1_000
 MAX_IMAGES_PER_ROW = 32
+MAX_QUESTION_CHARACTERS = 1_000_000
+_MAX_PATH_CHARACTERS = 4096
 
 Box = tuple[float, float, float, float]  # x_min, y_min, x_max, y_max
 
-_IMAGE_FIELDS = ("image", "images")
+IMAGE_FIELDS = ("image", "images")
+CROP_FIELDS = ("positive_crop", "negative_crop")
 _BOX_FIELDS = ("boxes", "bboxs")
+_FIELDS = {"question", "answer", "width", "height", *IMAGE_FIELDS, *CROP_FIELDS, *_BOX_FIELDS}
 # Images and boxes are optional, so a misnamed column would otherwise train on less than the file holds.
 _LIKE_IMAGE = re.compile(r"(image|img|photo|picture)s?_?(path|file|name|filename|url)?s?|file_?name", re.I)
 _LIKE_BOXES = re.compile(r"(gt_?|true_?)?(b|bounding_?)?box(e?s)?(_2d)?", re.I)
@@ -44,6 +50,10 @@ def parse_row(record: object, image_root: Path, unread: Collection[str] = ()) ->
     """Checks all that can be checked without opening an image."""
     if not isinstance(record, Mapping):
         raise PoliaError(f"a row must be an object with named fields, not {type(record).__name__}")
+    if "answer" not in record and "answer" not in unread:
+        for name in record:
+            if field_name(str(name)) == "answer":
+                raise PoliaError(f"found {name!r} but no 'answer'; rename it")
     fields = {name: record[name] for name in record if name not in unread and not _is_null(record[name])}
     fields = from_verl_layout(fields)
     question = fields.pop("question", None)
@@ -51,31 +61,46 @@ def parse_row(record: object, image_root: Path, unread: Collection[str] = ()) ->
         raise PoliaError(f"missing field 'question' (found: {', '.join(map(str, fields)) or 'none'})")
     if not isinstance(question, str) or not question.strip():
         raise PoliaError(f"'question' must be text that is not empty, not {question!r:.60}")
-    images = _parse_images(_take(fields, record, _IMAGE_FIELDS, _LIKE_IMAGE), image_root)
+    if len(question) > MAX_QUESTION_CHARACTERS:
+        raise PoliaError(f"the question has {len(question):,} characters; the limit is {MAX_QUESTION_CHARACTERS:,}")
+    images = _parse_images(_take(fields, record, IMAGE_FIELDS, _LIKE_IMAGE), image_root)
     boxes = _parse_boxes(_take(fields, record, _BOX_FIELDS, _LIKE_BOXES))
     if boxes and not images:
         raise PoliaError("the row has boxes but no image")
     answer = _parse_answer(fields.pop("answer", None))
     if _LONE_SURROGATE.search(question + (answer or "")):
         raise PoliaError("the question or answer is not valid Unicode: it holds half of a surrogate pair")
-    crops = [_parse_images(fields.pop(name, []), image_root) for name in ("positive_crop", "negative_crop")]
+    crops = [_parse_images(fields.pop(name, []), image_root) for name in CROP_FIELDS]
     if any(len(crop) > 1 for crop in crops):
         raise PoliaError("a row may bring one positive crop and one negative crop, not several")
     return Row(question, images, answer, boxes, fields, *(crop[0] if crop else None for crop in crops))
 
 
+def field_name(heading: str) -> str:
+    """The field that a heading such as `Answer` or `Positive crop` stands for, or else the heading itself."""
+    name = re.sub("[ -]", "_", heading.strip("\ufeff").strip().lower())
+    return name if name in _FIELDS else heading
+
+
 def check_against_image(row: Row, size: Size) -> None:
     """`size` is that of the first image, as displayed."""
     width, height = size
-    stated = row.extra.get("width", width), row.extra.get("height", height)
-    if row.boxes and all(isinstance(side, Real) for side in stated) and stated != size:
-        raise PoliaError(f"the boxes are for a {stated[0]} x {stated[1]} image, but it is {width} x {height}")
+    stated = _stated_side(row, "width", width), _stated_side(row, "height", height)
+    if row.boxes and stated != size:
+        raise PoliaError(f"the boxes are for a {stated[0]:g} x {stated[1]:g} image, but it is {width} x {height}")
     for box in row.boxes:
         # Annotation tools differ by one on where the last pixel ends.
         if min(box) < -1 or box[2] > width + 1 or box[3] > height + 1:
             raise PoliaError(f"box {_show(box)} lies outside the {width} x {height} image")
     if row.boxes and max(map(max, row.boxes)) <= 1 < min(size):
         raise PoliaError(f"box {_show(row.boxes[0])} looks like fractions of the image; give pixels")
+
+
+def _stated_side(row: Row, name: str, actual: int) -> float:
+    try:
+        return _coordinate(row.extra.get(name, actual))
+    except (TypeError, ValueError, OverflowError):
+        return actual  # the column means something else, as in `"height": "tall"`
 
 
 def _is_null(value: object) -> bool:
@@ -119,22 +144,29 @@ def _parse_image(entry: object, root: Path) -> ImageSource:
     source = (entry.get("bytes") or entry.get("path") or entry.get("image")) if isinstance(entry, Mapping) else entry
     if isinstance(source, bytes | Image.Image):
         return source
+    if isinstance(source, str) and len(source) > _MAX_PATH_CHARACTERS:
+        raise PoliaError(f"image {source:.40}... is too long for a path; give encoded images as files, or in Parquet")
     if isinstance(source, str) and "://" in source:
         raise PoliaError(f"image {source:.200} is an address; download it and give its path")
     if isinstance(source, str | Path) and str(source).strip():
-        return root / Path(str(source).replace("\\", "/")).expanduser()
+        return _locate(str(source).replace("\\", "/"), root)
     raise PoliaError(f"an image must be a path, bytes or a Pillow image, not {entry!r:.60}")
+
+
+def _locate(written: str, root: Path) -> Path:
+    """The path as written, unless only a spelling that looks the same exists. macOS stores é as e and an accent."""
+    spellings = dict.fromkeys([written, *(unicodedata.normalize(form, written.strip()) for form in ("NFC", "NFD"))])
+    # pathlib's expanduser raises for a name such as ~1.png.
+    paths = [root / os.path.expanduser(spelling) for spelling in spellings]  # noqa: PTH111
+    return next(filter(os.path.exists, paths), paths[0]) if paths[1:] else paths[0]
 
 
 def _parse_boxes(value: object) -> tuple[Box, ...]:
     if isinstance(value, str):
-        try:
-            value = json.loads(value.strip() or "[]")
-        except ValueError:
-            raise PoliaError(f"'boxes' must be a list of boxes, not {value!r:.60}") from None
+        value = read_boxes(value)
     if not isinstance(value, list | tuple):
         raise PoliaError(f"'boxes' must be a list of boxes, not {value!r:.60}")
-    if value and isinstance(value[0], Real):
+    if value and isinstance(value[0], Real | str):
         value = [value]
     if len(value) > MAX_BOXES_PER_ROW:
         raise PoliaError(f"the row has {len(value):,} boxes; the limit is {MAX_BOXES_PER_ROW:,}")

@@ -1,27 +1,33 @@
-"""Reads records from JSON Lines, JSON, Parquet, a hub data set or memory."""
+"""Reads records from JSON Lines, JSON, CSV, TSV, Parquet, a hub data set or memory."""
 
-import glob
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ..errors import PoliaError
+from .delimited import DelimitedRecords
 from .rows import Row, parse_row
 
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
-_FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
-_OTHER_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".yaml", ".gz", ".zip")
+_FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_OTHER_SUFFIXES = (".txt", ".xlsx", ".yaml", ".gz", ".zip")
+
+
+class _Records(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 @dataclass(frozen=True)
 class _Table:
     name: str
-    records: Sequence[Any]
+    records: _Records
     image_root: Path
-    line_numbers: Sequence[int] | None = None
+    place: Callable[[int], str] | None = None  # where a record stands in its file
 
 
 class Rows:
@@ -57,9 +63,9 @@ class Rows:
         return table.records[number].get(name)
 
     def where(self, index: int) -> str:
-        """The file and row, for a message. Rows count from 1; in JSON Lines the row is the line."""
+        """The file and row, for a message. Rows count from 1; in a text file, blank lines and the header count too."""
         table, number = self._entries[index]
-        return f"{table.name}, row {table.line_numbers[number] if table.line_numbers else number + 1}"
+        return f"{table.name}, {table.place(number) if table.place else f'row {number + 1}'}"
 
 
 RowSource = Rows | str | Path | Sequence[Any]
@@ -75,11 +81,11 @@ def load_rows(source: RowSource, *, image_root: str | Path | None = None) -> Row
         if image_root is not None:
             raise PoliaError("image_root has no effect on rows that are already loaded")
         return source
-    lines = None
+    place = None
     if isinstance(source, str | Path):
         name, path = str(source), Path(source).expanduser()
         if path.is_file():
-            (records, lines), folder = _read_file(path), path.parent
+            (records, place), folder = _read_file(path), path.parent
         else:
             records, folder = _read_data_set(name)
     elif hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, dict):
@@ -88,7 +94,7 @@ def load_rows(source: RowSource, *, image_root: str | Path | None = None) -> Row
         raise PoliaError(f"data must be a path, a hub id, a Dataset or a list of rows, not {type(source).__name__}")
     if len(records) == 0:
         raise PoliaError(f"{name} has no rows")
-    table = _Table(name, records, folder if image_root is None else Path(image_root).expanduser(), lines)
+    table = _Table(name, records, folder if image_root is None else Path(image_root).expanduser(), place)
     return Rows([(table, number) for number in range(len(records))])
 
 
@@ -96,28 +102,65 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise PoliaError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        form = '"CSV UTF-8"' if path.suffix.lower() == ".csv" else "UTF-8"
+        raise PoliaError(f"{path} is not UTF-8 text (line {line}); save it as {form}") from None
     except OSError as error:
         raise PoliaError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def _read_file(path: Path) -> tuple[Sequence[Any], list[int] | None]:
+def _read_file(path: Path) -> tuple[_Records, Callable[[int], str] | None]:
     suffix = path.suffix.lower()
     if suffix not in _FILE_SUFFIXES:
         raise PoliaError(f"{path}: a data file must end in {', '.join(_FILE_SUFFIXES)}")
     if suffix == ".parquet":
-        return _read_parquet(path), None
+        from .parquet import read_parquet
+
+        return _undecoded(read_parquet(path)), None
     text = read_text(path)
+    if suffix in (".csv", ".tsv"):
+        table = DelimitedRecords(path, text)
+        return table, table.place
     # The content decides, since people save either form under either name.
-    if text.lstrip().startswith("["):
+    if re.match(r"\s*\[", text):
         return _parse_json(text, f"{path}, line", 0), None
-    lines = {number: line for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
-    return [_parse_json(line, f"{path}, row", number - 1) for number, line in lines.items()], list(lines)
+    lines = _JsonLines(path, text)
+    return lines, lines.place
+
+
+class _JsonLines:
+    """Keeps each line as text, which takes a fraction of the memory of its objects."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        self._lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
+        where = f"{path}, row"
+        for number, line in self._lines:
+            _parse_json(line, where, number - 1)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, index: int) -> Any:
+        return _JSON.decode(self._lines[index][1])
+
+    def place(self, index: int) -> str:
+        return f"row {self._lines[index][0]}"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"'{name}' is set twice in the object that opens with {pairs[0][0]}: {pairs[0][1]!r:.60}")
+    return record
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 def _parse_json(text: str, where: str, lines_before: int) -> Any:
     try:
-        return json.loads(text)
+        return _JSON.decode(text)
     except json.JSONDecodeError as error:
         raise PoliaError(
             f"{where} {lines_before + error.lineno}: invalid JSON at column {error.colno} ({error.msg}); "
@@ -125,16 +168,6 @@ def _parse_json(text: str, where: str, lines_before: int) -> Any:
         ) from None
     except (ValueError, RecursionError) as error:
         raise PoliaError(f"{where} {lines_before + 1}: invalid JSON ({error})") from None
-
-
-def _read_parquet(path: Path) -> Sequence[Any]:
-    import datasets
-
-    try:
-        # The escape keeps brackets in a file's name from being read as a pattern.
-        return _undecoded(datasets.Dataset.from_parquet(glob.escape(str(path))))
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise PoliaError(f"{path} cannot be read as Parquet: {error.__cause__ or error}") from error
 
 
 def _read_data_set(name: str) -> tuple[Sequence[Any], Path]:
@@ -158,16 +191,19 @@ def _undecoded(records: Any) -> Sequence[Any]:
     """Leaves a Dataset's images as bytes or paths, so that `load_image` applies its limits and conversions."""
     if not hasattr(records, "cast_column"):
         return records
-    from datasets import ClassLabel, Image, List
+    from datasets import ClassLabel, Image
 
-    for column, feature in records.features.items():
+    records = records.with_format(None)  # a copy, so the caller's features stay as they are
+    features = records.info.features
+    for column, feature in list(features.items()):
         if isinstance(feature, Image):
-            records = records.cast_column(column, Image(decode=False))
+            features[column] = Image(decode=False)
         elif isinstance(getattr(feature, "feature", None), Image):
-            records = records.cast_column(column, List(Image(decode=False)))
-    labels = records.features.get("answer")
+            # cast_column would write every image out again, once for each such column.
+            features[column] = replace(feature, feature=Image(decode=False))
+    labels = features.get("answer")
     if not isinstance(labels, ClassLabel):
-        return records.with_format(None)
+        return records
 
     def name_labels(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
         return batch | {"answer": [None if i is None or i < 0 else labels.int2str(i) for i in batch["answer"]]}

@@ -1,6 +1,6 @@
 """Turns a row into the tokens and pixels that a model reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -98,7 +98,8 @@ class PromptEncoder:
         limit_pixels = family_of(config).limit_pixels
         if limit_pixels is not None and self.settings.max_pixels is not None:
             limit_pixels(processor.image_processor, self.settings.min_pixels, self.settings.max_pixels)
-        self._added_tokens: dict[tuple[Size, ...], int] = {}
+        self._counts_patches = limit_pixels is not None
+        self._added_tokens: dict[Hashable, int] = {}
 
     def encode(self, row: Row) -> Prompt:
         images = [load_image(source) for source in row.images]
@@ -118,13 +119,10 @@ class PromptEncoder:
         return token_ids, [thickened(load_image(source)) for source in row.images]
 
     def length(self, row: Row, sizes: list[Size], branch: tuple[str, Size, str] | None = None) -> int:
-        """The prompt's length in tokens, with a `branch` as in `encode_branches`.
-
-        It processes one blank image for each new size, not the row's own.
-        """
+        """The prompt's length in tokens, with a `branch` as in `encode_branches`. No image of the row is opened."""
         text = self._render(row.question, len(sizes), branch and (branch[0], branch[2]))
-        opening = self._tokens_added_by(())
-        images = sum(self._tokens_added_by((size,)) - opening for size in [*sizes, *(branch[1:2] if branch else ())])
+        opening = self._tokens_added_by((), layout=None)
+        images = sum(self._image_tokens(size) - opening for size in [*sizes, *(branch[1:2] if branch else ())])
         return len(self.vocabulary.encode(text)) + opening + images
 
     def check_length(
@@ -134,12 +132,26 @@ class PromptEncoder:
             owner = "the teacher's" if branch else "the"
             raise PoliaError(f"{owner} prompt has {length} tokens, more than max_prompt_length ({limit})")
 
-    def _tokens_added_by(self, sizes: tuple[Size, ...]) -> int:
-        if sizes not in self._added_tokens:
+    def _image_tokens(self, size: Size) -> int:
+        """Real data has a new size in almost every row, and the processor is too slow to run on each."""
+        if not self._counts_patches:
+            return self._tokens_added_by((size,), layout=size)
+        images = self.processor.image_processor
+        patches = images.get_number_of_image_patches(*reversed(_thickened_size(size)), {})
+        if not hasattr(images, "merge_size"):  # SmolVLM, whose tokens follow from its rows and columns of tiles
+            return self._tokens_added_by((size,), layout=patches)
+        # Qwen gives each block of patches one token, so one image measures the tokens around any image.
+        if "frame" not in self._added_tokens:
+            self._added_tokens["frame"] = self._tokens_added_by((size,), size) - patches // images.merge_size**2
+        return self._added_tokens["frame"] + patches // images.merge_size**2
+
+    def _tokens_added_by(self, sizes: tuple[Size, ...], layout: Hashable) -> int:
+        """By the processor, on blank images. It runs once for each `layout`."""
+        if layout not in self._added_tokens:
             text = self._render("?", len(sizes))
             segment = self._process(text, [Image.new("RGB", size) for size in sizes])
-            self._added_tokens[sizes] = len(segment.token_ids) - len(self.vocabulary.encode(text))
-        return self._added_tokens[sizes]
+            self._added_tokens[layout] = len(segment.token_ids) - len(self.vocabulary.encode(text))
+        return self._added_tokens[layout]
 
     def encode_branches(self, row: Row, before: str, images: Sequence[Image.Image], after: str) -> Segment:
         """Prompts that go on past the question with `before`, one of `images`, and `after`.
@@ -193,5 +205,10 @@ def frame_size(frame: BoxFrame | None, image_size: Size, tensors: Mapping[str, A
 
 def thickened(image: Image.Image) -> Image.Image:
     """Stretches a very thin image. Unlike padding, that leaves each box at the same share of each side."""
-    least = -(-max(image.size) // _MAX_ASPECT_RATIO)
-    return image if min(image.size) >= least else image.resize((max(image.width, least), max(image.height, least)))
+    size = _thickened_size(image.size)
+    return image if size == image.size else image.resize(size)
+
+
+def _thickened_size(size: Size) -> Size:
+    least = -(-max(size) // _MAX_ASPECT_RATIO)
+    return max(size[0], least), max(size[1], least)
