@@ -72,12 +72,15 @@ def warm_up(folder: Path, seed: int, steps: int = WARMUP_STEPS) -> dict[str, flo
     return trainer.evaluate()
 
 
-def distil(start: Path, folder: Path, seed: int, steps: int = VZERO_STEPS, **changes: Any) -> dict[str, float]:
+def unlabelled_rows(seed: int, steps: int) -> list[dict[str, Any]]:
+    scenes = make_rows(steps * _VZERO_BATCH, f"vzero {seed}")
+    return [{name: scene[name] for name in ("image", "question", "boxes")} for scene in scenes]
+
+
+def distil(start: Path, folder: Path, seed: int, rows: list[dict[str, Any]], **changes: Any) -> dict[str, float]:
     """Trains the model in `start` with V-Zero, and returns its held-out metrics. `changes` go to VZeroConfig."""
     settings: dict[str, Any] = {"per_device_train_batch_size": _VZERO_BATCH, "learning_rate": 3e-4, "eval_steps": 100}
     config = VZeroConfig(**run_settings(folder, seed) | settings | changes)
-    scenes = make_rows(steps * _VZERO_BATCH, f"vzero {seed}")
-    rows = [{name: scene[name] for name in ("image", "question", "boxes")} for scene in scenes]
     trainer = VZeroTrainer(start, config, rows, _held_out(seed), teacher="self")
     trainer.train()
     return trainer.evaluate()
@@ -93,5 +96,5 @@ def main(arguments: Sequence[str]) -> None:
     print("1/2 Warm start: the model learns to read large dots, and small ones in a crop.", flush=True)
     before = warm_up(folder / "warmup", options.seed, options.warmup_steps)
     print("2/2 V-Zero: a frozen copy sees the crops, and teaches the model. No row has an answer.", flush=True)
-    after = distil(folder / "warmup", folder / "vzero", options.seed, options.steps)
+    after = distil(folder / "warmup", folder / "vzero", options.seed, unlabelled_rows(options.seed, options.steps))
     show_results("V-Zero", before, after, folder, {"accuracy": "eval_accuracy"})

@@ -12,7 +12,7 @@ from tests.test_trainer import logged
 from vzero import VZeroConfig, VZeroTrainer
 from vzero.cli import main
 from vzero.commands import TrainInputs
-from vzero.demo import distil, warm_up
+from vzero.demo import distil, unlabelled_rows, warm_up
 from vzero.prepare import PrepareConfig, propose_boxes
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -149,5 +149,5 @@ def test_help(command, capsys):
 
 def test_vzero_raises_full_image_accuracy(tmp_path):
     before = warm_up(tmp_path / "warmup", seed=0)
-    after = distil(tmp_path / "warmup", tmp_path / "vzero", seed=0, steps=150)
+    after = distil(tmp_path / "warmup", tmp_path / "vzero", 0, unlabelled_rows(0, steps=150))
     assert after["eval_accuracy"] > before["eval_accuracy"] + 0.1
