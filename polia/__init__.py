@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from .data.rows import Row
     from .data.sources import load_rows
     from .errors import PoliaError
+    from .evaluation.config import EvalConfig
+    from .evaluation.run import evaluate
     from .method.config import PoliaConfig
     from .method.rewards import answer_reward, format_reward
     from .method.trainer import PoliaTrainer
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from .scoring.judge import Judge
 
 __all__ = [
+    "EvalConfig",
     "Judge",
     "PoliaConfig",
     "PoliaError",
@@ -23,11 +26,13 @@ __all__ = [
     "WarmupConfig",
     "WarmupTrainer",
     "answer_reward",
+    "evaluate",
     "format_reward",
     "load_rows",
 ]
 
 _HOMES = {
+    "EvalConfig": ".evaluation.config",
     "Judge": ".scoring.judge",
     "PoliaConfig": ".method.config",
     "PoliaError": ".errors",
@@ -36,6 +41,7 @@ _HOMES = {
     "WarmupConfig": ".method.warmup",
     "WarmupTrainer": ".method.warmup",
     "answer_reward": ".method.rewards",
+    "evaluate": ".evaluation.run",
     "format_reward": ".method.rewards",
     "load_rows": ".data.sources",
 }

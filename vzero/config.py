@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 
 from polia.errors import PoliaError
-from polia.models.prompts import PromptSettings
+from polia.models.prompts import VZERO_PROMPT, PromptSettings
 from polia.training.config import RolloutConfig, option
 from polia_kernels import DistillObjective
 
@@ -17,8 +17,7 @@ Loss = Literal["sampled", "exact"]
 @dataclass
 class VZeroConfig(RolloutConfig):
     method = "vzero"
-    # No boxes are asked for, so any frame will do. Small details need more pixels than POLIA's objects.
-    method_prompt: ClassVar[PromptSettings] = PromptSettings("", False, "pixels", max_pixels=1_003_520)
+    method_prompt: ClassVar[PromptSettings] = VZERO_PROMPT
 
     gate: str = option("rollout", "Weigh each rollout by its evidence, or each token, or neither.", Gate)
     alpha: float = option(1.0, "The gate is 1 + alpha * z, kept within 0 and 2.")

@@ -9,6 +9,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from polia.demo.harness import HELD_OUT_SCENES, demo_options, run_settings, show_results, warmup_config
+from polia.demo.held_out import save_held_out
 from polia.demo.model import make_model
 from polia.demo.scenes import SIDE
 from polia.method.warmup import WarmupTrainer
@@ -98,3 +99,5 @@ def main(arguments: Sequence[str]) -> None:
     print("2/2 V-Zero: a frozen copy sees the crops, and teaches the model. No row has an answer.", flush=True)
     after = distil(folder / "warmup", folder / "vzero", options.seed, unlabelled_rows(options.seed, options.steps))
     show_results("V-Zero", before, after, folder, {"accuracy": "eval_accuracy"})
+    # The student is not asked for boxes.
+    save_held_out([row | {"boxes": None} for row in _held_out(options.seed)], folder, folder / "vzero")

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -13,6 +12,7 @@ from polia.data.images import ImageSource, image_digest, load_image
 from polia.data.rows import Row
 from polia.data.sources import Rows
 from polia.errors import PoliaError
+from polia.evaluation.journal import write_lines
 
 from .contact_sheet import draw_contact_sheet
 
@@ -28,11 +28,11 @@ def write_results(folder: Path, rows: Rows, proposals: list[dict[str, Any]], ski
 
     dropped: set[str] = set()
     records = (_record(with_boxes(i), rows.column(i, "answer"), folder, dropped) for i in grounded)
-    _write_lines(folder / "train.jsonl", records)
+    write_lines(folder / "train.jsonl", records)
     if dropped:
         logger.warning("JSON cannot hold %s, so train.jsonl lacks that.", " or ".join(sorted(dropped)))
     reports = ({"source": rows.where(i), "question": rows[i].question} | proposals[i] for i in failed)
-    _write_lines(folder / "ungrounded.jsonl", chain(reports, ({"reason": fault} for fault in skipped)))
+    write_lines(folder / "ungrounded.jsonl", chain(reports, ({"reason": fault} for fault in skipped)))
     if not grounded:
         raise PoliaError(f"the model grounded none of the {len(rows)} rows; see {folder / 'ungrounded.jsonl'}")
     draw_contact_sheet(grounded, with_boxes).save(folder / "contact-sheet.jpg", quality=90)
@@ -68,11 +68,3 @@ def _record(row: Row, answer: object, folder: Path, dropped: set[str]) -> dict[s
         except TypeError:
             dropped.add(name)
     return record
-
-
-def _write_lines(path: Path, records: Iterator[dict[str, Any]]) -> None:
-    """Renamed into place, so that a stop leaves no half of a file."""
-    draft = path.with_suffix(".part")
-    with draft.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(record) + "\n" for record in records)
-    draft.replace(path)

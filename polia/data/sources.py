@@ -87,7 +87,7 @@ def load_rows(source: RowSource, *, image_root: str | Path | None = None) -> Row
         if path.is_file():
             (records, place), folder = _read_file(path), path.parent
         else:
-            records, folder = _read_data_set(name)
+            records, folder = read_data_set(name)
     elif hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, dict):
         name, records, folder = "the data set", _undecoded(source), Path()
     else:
@@ -170,7 +170,7 @@ def _parse_json(text: str, where: str, lines_before: int) -> Any:
         raise PoliaError(f"{where} {lines_before + 1}: invalid JSON ({error})") from None
 
 
-def _read_data_set(name: str) -> tuple[Sequence[Any], Path]:
+def read_data_set(name: str) -> tuple[Sequence[Any], Path]:
     """A data set on the hub, or a local copy of one, and the folder where its image paths start."""
     location, *parts = name.split(":")
     path = Path(location).expanduser()

@@ -10,6 +10,7 @@ from ..method.config import PoliaConfig
 from ..method.trainer import PoliaTrainer
 from ..method.warmup import WarmupTrainer
 from .harness import HELD_OUT_SCENES, demo_options, run_settings, show_results, warmup_config
+from .held_out import save_held_out
 from .model import make_model
 from .scenes import COLOURS, SIDE, STEP, loosen, make_rows
 
@@ -63,3 +64,4 @@ def main(arguments: Sequence[str]) -> None:
     print("2/2 POLIA: rewards for right answers, and an advantage for each box.", flush=True)
     after = reinforce(folder / "warmup", folder / "polia", options.seed, options.steps)
     show_results("POLIA", before, after, folder, {"accuracy": "eval_accuracy", "IoU": "eval_iou"})
+    save_held_out(_held_out(options.seed), folder, folder / "polia")

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from importlib import import_module
 
 from ..errors import PoliaError
-from ..scoring.judge import Judge
+from ..scoring.judge_options import JudgeOptions
 from ..training.arguments import Inputs, parse_settings
-from ..training.config import option
 from .config import PoliaConfig
 from .rewards import BUILT_IN_REWARDS, Reward
 from .trainer import PoliaTrainer
@@ -19,25 +18,16 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class TrainInputs(Inputs):
+class TrainInputs(JudgeOptions, Inputs):
     rewards: list[str] = field(
         default_factory=lambda: list(BUILT_IN_REWARDS),
         metadata={"help": "answer, format, judge, or your own as file.py:function or module:function."},
     )
-    judge_url: str | None = option(None, "An OpenAI-compatible address. A key is read from POLIA_JUDGE_KEY.")
-    judge_model: str | None = option(None, "The judge's name at that address.")
 
     def reward_functions(self) -> list[Reward]:
-        if "judge" not in self.rewards and (self.judge_url or self.judge_model):
+        if "judge" not in self.rewards and self.names_judge:
             raise PoliaError("judge_url and judge_model have no effect unless judge is among the rewards")
-        return [self._judge() if name == "judge" else _find_reward(name) for name in self.rewards]
-
-    def _judge(self) -> Judge:
-        if not (self.judge_url and self.judge_model):
-            raise PoliaError("the judge reward needs judge_url and judge_model")
-        judge = Judge(self.judge_url, self.judge_model)
-        judge.check()
-        return judge
+        return [self.judge() if name == "judge" else _find_reward(name) for name in self.rewards]
 
 
 def train(arguments: Sequence[str]) -> None:

@@ -60,6 +60,14 @@ def config_and_processor(model: str | Path | PreTrainedModel, processor: Any = N
         return config, AutoProcessor.from_pretrained(path)
 
 
+def trained_with_vzero(name: str | Path, config: Any) -> bool:
+    if method := getattr(config, "polia", {}).get("method"):
+        return method == "vzero"
+    # Older folders tell only by the class of their pickled settings, which is searched for and never unpickled.
+    settings = Path(name).expanduser() / "training_args.bin"
+    return settings.is_file() and b"VZeroConfig" in settings.read_bytes()
+
+
 def load_model(name: str | Path, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     """An adapter is merged into its base model."""
     base = base_model_of(name)

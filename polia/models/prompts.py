@@ -46,7 +46,8 @@ class PromptSettings:
         settings = replace(settings, box_frame=family.box_frame or settings.box_frame)
         if family.limit_pixels is None:
             settings = replace(settings, max_pixels=None)
-        for source in (PromptSettings(**getattr(config, "polia", {})), self):
+        saved = {name: value for name, value in getattr(config, "polia", {}).items() if name != "method"}
+        for source in (PromptSettings(**saved), self):
             settings = replace(settings, **source.apart_from(_UNSET))
         if settings.box_frame not in get_args(BoxFrame):
             raise PoliaError(
@@ -60,6 +61,8 @@ class PromptSettings:
 
 
 _UNSET = PromptSettings()
+# No boxes are asked for, so any frame will do. Small details need more pixels than POLIA's objects.
+VZERO_PROMPT = PromptSettings("", False, "pixels", max_pixels=1_003_520)
 
 
 @dataclass(frozen=True)

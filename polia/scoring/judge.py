@@ -1,5 +1,6 @@
 """Has a language model, at an OpenAI-compatible address, score an answer against its reference."""
 
+import hashlib
 import json
 import logging
 import os
@@ -93,7 +94,8 @@ class Judge:
             import openai
         except ImportError:
             raise PoliaError('a judge needs the openai package: pip install -e ".[judge]"') from None
-        self._model, self._concurrency = model, concurrency
+        self.model, self._concurrency = model, concurrency
+        self.identity = hashlib.sha256(json.dumps([url, model, _INSTRUCTION]).encode()).hexdigest()[:16]
         transport = openai.DefaultHttpxClient(
             event_hooks={"request": [partial(_set_headers, key)]}, follow_redirects=False
         )
@@ -151,7 +153,7 @@ class Judge:
         quoted = _CONTROL_TOKEN.sub(lambda opening: f"\\u{ord(opening[0]):04x}", fields)
         messages = [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": quoted}]
         try:
-            reply = self._client.chat.completions.create(model=self._model, messages=messages, temperature=0)
+            reply = self._client.chat.completions.create(model=self.model, messages=messages, temperature=0)
             text = reply.choices[0].message.content.rpartition("</think>")[2]
         except openai.APIStatusError as error:
             raise _Failure(f"HTTP {error.status_code}") from None

@@ -26,7 +26,7 @@ class Sources:
     image_root: list[str] | None = option(None, "Where image paths start: one folder, or one per data file.")
 
     def rows(self) -> Rows:
-        return load_all(self.data, self.image_root, "image_root")
+        return _load_all(self.data, self.image_root, "image_root")
 
 
 @dataclass
@@ -37,16 +37,17 @@ class Inputs(Sources):
     def eval_rows(self) -> Rows | None:
         if self.eval_image_root and not self.eval_data:
             raise PoliaError("eval_image_root needs eval_data")
-        return load_all(self.eval_data, self.eval_image_root, "eval_image_root") if self.eval_data else None
+        return _load_all(self.eval_data, self.eval_image_root, "eval_image_root") if self.eval_data else None
 
 
-def load_all(sources: list[str], roots: list[str] | None, name: str) -> Rows:
+def _load_all(sources: list[str], roots: list[str] | None, name: str) -> Rows:
+    return reduce(add, load_each(sources, roots, name))
+
+
+def load_each(sources: list[str], roots: list[str] | None, name: str) -> list[Rows]:
     if roots and len(roots) not in (1, len(sources)):
         raise PoliaError(f"{name} needs one folder, or one for each of the {len(sources)} data files")
-    return reduce(
-        add,
-        (load_rows(source, image_root=roots[i % len(roots)] if roots else None) for i, source in enumerate(sources)),
-    )
+    return [load_rows(source, image_root=roots[i % len(roots)] if roots else None) for i, source in enumerate(sources)]
 
 
 class _Parser(HfArgumentParser):

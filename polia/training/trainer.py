@@ -107,7 +107,7 @@ class BaseTrainer(ParallelTrainer):
         args = self.args
         policy = loading.load_model(model) if isinstance(model, str | Path) else model
         loading.prepare_for_training(policy, freeze_vision=args.freeze_vision)
-        policy.config.polia = self.encoder.settings.apart_from(args.method_prompt)
+        policy.config.polia = self.encoder.settings.apart_from(args.method_prompt) | {"method": args.method}
         if args.lora_rank:
             if not policy.config.name_or_path:
                 logger.warning("The model comes from no folder, so its adapters will not load until it is saved too.")

@@ -80,6 +80,7 @@ def test_prepare_then_train(tmp_path, grounder, data):
     assert json.loads((tmp_path / "out" / "config.json").read_text())["polia"] == {
         "box_frame": "thousandths",
         "max_pixels": 9000,
+        "method": "vzero",
     }
 
 
@@ -109,7 +110,7 @@ def test_prepare_resumes_after_a_stop(tmp_path, grounder, data, monkeypatch):
     assert asked == [[0, 1], [2], [2], [4]]
     for name in ("train.jsonl", "ungrounded.jsonl", "progress.jsonl"):
         assert (tmp_path / "broken" / name).read_text() == (tmp_path / "whole" / name).read_text()
-    with pytest.raises(PoliaError, match="prepared with other instruction"):
+    with pytest.raises(PoliaError, match="made with other instruction"):
         prepare("broken", instruction="Point.")
 
 
@@ -130,7 +131,7 @@ def test_prepare_accounts_for_every_row_and_writes_only_what_trains(tmp_path, gr
     assert len(trainer.train_dataset) == 2
 
     tiny.make_model("qwen3_vl", words=["other"], seed=1)[0].save_pretrained(grounder)
-    with pytest.raises(PoliaError, match="prepared with other model"):
+    with pytest.raises(PoliaError, match="made with other model"):
         propose_boxes(grounder, rows, config)
 
 
@@ -151,3 +152,14 @@ def test_vzero_raises_full_image_accuracy(tmp_path):
     before = warm_up(tmp_path / "warmup", seed=0)
     after = distil(tmp_path / "warmup", tmp_path / "vzero", 0, unlabelled_rows(0, steps=150))
     assert after["eval_accuracy"] > before["eval_accuracy"] + 0.1
+
+
+def test_prepare_takes_up_a_folder_that_recorded_less_about_the_model(tmp_path, grounder, data):
+    config = PrepareConfig(str(tmp_path / "ready"), max_completion_length=2)
+    propose_boxes(grounder, data, config)
+    progress = tmp_path / "ready" / "progress.jsonl"
+    job = json.loads(progress.read_text().splitlines()[0])
+    del job["model weights"]
+    progress.write_text(json.dumps(job) + '\n{"boxes": [[1, 1, 9, 9]]}\n')
+    propose_boxes(grounder, data, config)
+    assert [row.boxes[0][0] for row in load_rows(tmp_path / "ready" / "train.jsonl")] == [1, 20, 1, 10]

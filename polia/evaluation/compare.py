@@ -1,0 +1,106 @@
+"""`polia compare`: sets two evaluations side by side, row by row."""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..errors import PoliaError
+from . import results
+from .intervals import mean_difference
+from .journal import Record, write_lines
+
+_SHOWN_ROWS = 10
+
+Pair = tuple[Record, Record]
+
+
+def pair_rows(first: Sequence[Record], second: Sequence[Record]) -> list[Pair]:
+    """The rows that both have, with the same images, question, reference and true boxes."""
+
+    def keyed(predictions: Sequence[Record]) -> Iterator[tuple[tuple[str, int], Record]]:
+        seen: Counter[str] = Counter()
+        for one in predictions:
+            key = json.dumps([one["id"], one["reference"], one.get("true_boxes")])
+            seen[key] += 1
+            yield (key, seen[key]), one
+
+    others = dict(keyed(second))
+    return [(one, others[key]) for key, one in keyed(first) if key in others]
+
+
+def _scored(pairs: Sequence[Pair], metric: str) -> list[Pair]:
+    return [pair for pair in pairs if all(one.get(metric) is not None for one in pair)]
+
+
+def _change(pair: Pair, metric: str) -> float:
+    return pair[1][metric] - pair[0][metric] if _scored([pair], metric) else 0.0
+
+
+def _table(name: str, pairs: Sequence[Pair]) -> str:
+    lines = [[name, "rows", "first", "second", "change in points (95% interval)", "better", "worse"]]
+    for metric, heading in results.METRICS.items():
+        if scored := _scored(pairs, metric):
+            changes = [_change(pair, metric) for pair in scored]
+            mean, low, high, rows = mean_difference(changes, [first["image"] for first, _ in scored])
+            means = (f"{sum(pair[side][metric] for pair in scored) / rows:.1%}" for side in (0, 1))
+            moved = (f"{sum(sign * change > 0 for change in changes):,}" for sign in (1, -1))
+            interval = f"{100 * mean:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+            lines.append([f"  {heading}", f"{rows:,}", *means, interval, *moved])
+    return results.table(lines)
+
+
+def _compare(name: str, folders: Sequence[Path]) -> list[Record]:
+    """Prints the comparison, and returns the rows whose scores differ."""
+    (first_results, first), (second_results, second) = map(results.load, folders)
+    if not (pairs := pair_rows(first, second)):
+        print(f"{name}: the two have no row in common.\n")
+        return []
+    print(_table(name, pairs))
+    if len(pairs) < max(len(first), len(second)):
+        print(
+            f"Left out: {len(first) - len(pairs):,} rows only in the first, {len(second) - len(pairs):,} in the second."
+        )
+    settings = [one["settings"] | {"judge_model": one["judge_model"]} for one in (first_results, second_results)]
+    if differing := [setting for setting, value in settings[0].items() if settings[1].get(setting) != value]:
+        print(f"The two differ in {', '.join(differing)}.")
+    changed = [pair for pair in pairs if any(_change(pair, metric) for metric in results.METRICS)]
+    # Rows that got worse come first: they are the ones to read.
+    changed.sort(key=lambda pair: [_change(pair, metric) for metric in results.METRICS])
+    flipped = [pair for pair in changed if _change(pair, "accuracy")]
+    for before, after in flipped[:_SHOWN_ROWS]:
+        texts = before["question"], before["reference"], before["answer"], after["answer"]
+        verdict = "now right" if after["accuracy"] else "now wrong"
+        print("  {}: {} [{}] {} -> {}".format(verdict, *(results.printable(text or "(none)") for text in texts)))
+    if len(flipped) > _SHOWN_ROWS:
+        print(f"  and {len(flipped) - _SHOWN_ROWS:,} more; --changes FILE saves them all")
+    print()
+    return [{"set": name, "first": before, "second": after} for before, after in changed]
+
+
+def _sets(folder: Path) -> dict[str, Path]:
+    found = [*folder.glob(results.RESULTS_FILE), *sorted(folder.glob(f"*/{results.RESULTS_FILE}"))]
+    if not found:
+        raise PoliaError(f"{folder} holds no finished evaluation; give an output_dir of `polia eval`")
+    return {path.parent.resolve().name: path.parent for path in found}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="polia compare", description="Compares two evaluations, row by row.")
+    for name in ("first", "second"):
+        parser.add_argument(name, type=Path, help="an output_dir of `polia eval`, or one set's folder in it")
+    parser.add_argument("--changes", type=Path, help="a new JSON Lines file for every row whose score differs")
+    options = parser.parse_args(arguments)
+    if options.changes and options.changes.exists():
+        raise PoliaError(f"{options.changes} already exists")
+    first, second = _sets(options.first), _sets(options.second)
+    if len(first) == len(second) == 1:  # rows are matched by content, whatever their files were called
+        second = dict(zip(first, second.values(), strict=True))
+    if not (shared := [name for name in first if name in second]):
+        raise PoliaError(f"no set is in both: the first has {', '.join(first)}, the second {', '.join(second)}")
+    changes = [row for name in shared for row in _compare(name, [first[name], second[name]])]
+    if alone := sorted(first.keys() ^ second.keys()):
+        print(f"In only one of the two: {', '.join(alone)}.")
+    if options.changes:
+        write_lines(options.changes, changes)

@@ -1,0 +1,52 @@
+"""The files of a long job that may be stopped at any moment."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import PoliaError
+
+PROGRESS_FILE = "progress.jsonl"
+
+Record = dict[str, Any]
+
+
+class Journal:
+    """JSON Lines: what the job is, then its results so far. Opening it refuses the results of another job."""
+
+    def __init__(self, path: Path, job: Mapping[str, Any]) -> None:
+        self._path = path
+        self.records: list[Record] = []
+        content = path.read_bytes() if path.is_file() else b""
+        whole = content[: content.rfind(b"\n") + 1]  # a stop may have cut the last line short
+        if not whole:
+            write_lines(path, [job])
+            return
+        try:
+            earlier, *self.records = map(json.loads, whole.splitlines())
+            version = int(earlier["format"])
+        except (ValueError, KeyError, TypeError):
+            raise PoliaError(f"{path} is damaged, or was not written by polia; choose another output_dir") from None
+        if version > job["format"]:
+            raise PoliaError(f"{path} has format {version}, from a newer polia; this one reads up to {job['format']}")
+        if earlier.get("job") != job.get("job"):
+            raise PoliaError(f"{path.parent} holds the work of another command; choose another output_dir")
+        # An earlier release may have recorded less.
+        if changed := [name for name in job if earlier.get(name, job[name]) != job[name]]:
+            raise PoliaError(f"{path.parent} was made with other {' and '.join(changed)}; choose another output_dir")
+        os.truncate(path, len(whole))
+
+    def add(self, records: list[Record]) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write("".join(json.dumps(record) + "\n" for record in records))
+        self.records += records
+
+
+def write_lines(path: Path, records: Iterable[Mapping[str, Any]], indent: int | None = None) -> None:
+    """Renamed into place, so that a stop leaves no half of a file."""
+    draft = path.with_name(f"{path.name}.part")
+    with draft.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(record, indent=indent) + "\n" for record in records)
+    draft.replace(path)

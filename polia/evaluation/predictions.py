@@ -1,0 +1,83 @@
+"""Makes the record that is kept for each row: what was asked, what the model wrote, and the scores."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from ..data.images import ImageSource, image_digest
+from ..data.rows import Row
+from ..scoring.answers import final_answer, same_answer
+from ..scoring.boxes import union_iou
+from ..scoring.judge import Judge
+from ..scoring.reading import Rollout
+from .journal import Journal, Record
+from .results import FORMAT
+
+_CASES_PER_SAVE = 256
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:20]
+
+
+def _image_id(image: ImageSource) -> str:
+    return image_digest(image.read_bytes() if isinstance(image, Path) else image)
+
+
+def describe_row(row: Row, source: str, extra_columns: Sequence[str]) -> Record:
+    """Its `id` goes by content, so that a row is found again in a file that was moved, sorted or extended."""
+    images = [_image_id(image) for image in row.images]
+    record: Record = {
+        "id": _digest([row.question, images]),
+        "image": _digest(images[:1] or row.question),
+        "source": source,
+        "question": row.question,
+        "reference": row.answer,
+    }
+    if "category" in row.extra:
+        record["category"] = str(row.extra["category"])
+    record |= {name: row.extra[name] for name in extra_columns if name in row.extra}
+    return record | ({"true_boxes": row.boxes} if row.boxes else {})
+
+
+def describe_output(rollout: Rollout) -> Record:
+    completion = rollout.completion
+    return {
+        "output": rollout.text,
+        "tokens": len(completion.token_ids),
+        "truncated": completion.truncated,
+        "boxes": rollout.boxes,
+    }
+
+
+def score(row: Record, output: Record) -> Record:
+    prediction = row | {name: output[name] for name in ("output", "tokens", "truncated")}
+    answer = prediction["answer"] = final_answer(output["output"])
+    if row["reference"] is not None:
+        decimals = None if row.get("decimals") is None else int(row["decimals"])
+        right = answer is not None and same_answer(answer, row["reference"], row["question"], decimals=decimals)
+        prediction["accuracy"] = float(right)
+    if "true_boxes" in row:
+        prediction |= {"boxes": output["boxes"], "iou": union_iou(output["boxes"], row["true_boxes"])}
+    return prediction
+
+
+def add_judge_scores(predictions: Sequence[Record], judge: Judge, folder: Path) -> None:
+    """Scores are saved as they come, so that none is paid for twice. A missing one is asked for again next time."""
+    journal = Journal(folder / f"judge-{judge.identity}.jsonl", {"format": FORMAT, "job": "judge"})
+    known = {record["case"]: record["score"] for record in journal.records}
+    cases = [(one, (one["question"], one["reference"], one["answer"])) for one in predictions if one["reference"]]
+    waiting = list(dict.fromkeys(case for _, case in cases if _digest(case) not in known))
+    with tqdm(desc="Judging", total=len(waiting), leave=False, delay=1) as bar:
+        for start in range(0, len(waiting), _CASES_PER_SAVE):
+            asked = waiting[start : start + _CASES_PER_SAVE]
+            graded = zip(map(_digest, asked), judge.grade(asked), strict=True)
+            scores = {case: value for case, value in graded if value is not None}
+            journal.add([{"case": case, "score": value} for case, value in scores.items()])
+            known |= scores
+            bar.update(len(asked))
+    for prediction, case in cases:
+        prediction["judge"] = known.get(_digest(case))

@@ -1,0 +1,96 @@
+"""Sums a set's predictions up, stores them, and reads them back."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..data.sources import read_text
+from ..errors import PoliaError
+from .benchmarks import grouped
+from .intervals import mean_score
+from .journal import Record, write_lines
+
+FORMAT = 1
+RESULTS_FILE = "results.json"
+METRICS = {"accuracy": "accuracy", "judge": "judge", "iou": "IoU"}  # each score's key, and its heading
+_PREDICTIONS_FILE = "predictions.jsonl"
+_MAX_SHOWN_CATEGORIES = 20
+
+
+def summarise(predictions: Sequence[Record]) -> Record:
+    """A score is absent where it does not apply to a row, and None where it could not be had."""
+    summary = _estimates(predictions)
+    categories = {name: members for name, members in grouped(predictions, "category").items() if name is not None}
+    return summary | {
+        "categories": {name: _estimates(categories[name]) for name in sorted(categories)},
+        "truncated": sum(one["truncated"] for one in predictions),
+        "no_answer": sum(not one["answer"] for one in predictions),
+        "no_boxes": sum(one.get("boxes") == [] for one in predictions),
+        "judge_missing": sum(one.get("judge", 0) is None for one in predictions),
+    }
+
+
+def _estimates(predictions: Sequence[Record]) -> Record:
+    estimates: Record = {"rows": len(predictions)}
+    for metric in METRICS:
+        if scored := [one for one in predictions if one.get(metric) is not None]:
+            estimates[metric] = mean_score([one[metric] for one in scored], [one["image"] for one in scored])._asdict()
+    return estimates
+
+
+def save(folder: Path, results: Record, predictions: Sequence[Record]) -> Record:
+    """Returns the results as they were stored."""
+    stored = {"format": FORMAT} | results
+    folder.mkdir(exist_ok=True)
+    # Gone first, so that a stop cannot leave new predictions beside old results.
+    (folder / RESULTS_FILE).unlink(missing_ok=True)
+    write_lines(folder / _PREDICTIONS_FILE, predictions)
+    write_lines(folder / RESULTS_FILE, [stored], indent=2)
+    return stored
+
+
+def load(folder: Path) -> tuple[Record, list[Record]]:
+    texts = read_text(folder / RESULTS_FILE), read_text(folder / _PREDICTIONS_FILE)
+    try:
+        results, predictions = json.loads(texts[0]), [json.loads(line) for line in texts[1].split("\n") if line.strip()]
+        version = int(results["format"])
+    except (ValueError, KeyError, TypeError):
+        raise PoliaError(f"{folder} is damaged, or was not written by `polia eval`") from None
+    if version > FORMAT:
+        raise PoliaError(f"{folder} has format {version}, from a newer polia; this one reads up to {FORMAT}")
+    return results, predictions
+
+
+def describe(name: str, results: Record) -> str:
+    shown = [metric for metric in METRICS if metric in results]
+    categories = results["categories"] if len(results["categories"]) <= _MAX_SHOWN_CATEGORIES else {}
+    lines = [["", "rows", *(f"{METRICS[metric]} (95% interval)" for metric in shown)]]
+    for label, part in [(name, results), *((f"  {printable(key)}", part) for key, part in categories.items())]:
+        cells = ("{mean:.1%} ({low:.1%} to {high:.1%})".format(**part[key]) if key in part else "" for key in shown)
+        lines.append([label, f"{part['rows']:,}", *cells])
+    return "\n".join([table(lines), *_notes(results)])
+
+
+def _notes(results: Mapping[str, Any]) -> Iterator[str]:
+    for name, score in results.get("official", {}).items():
+        yield f"Official score, {name}: {'needs every row and its score' if score is None else f'{score:.1f}'}"
+    counts = {
+        "Bad rows skipped": len(results["skipped"]),
+        "Cut at max_completion_length": results["truncated"],
+        "No answer found, so scored as wrong": results["no_answer"],
+        "No box written, so an IoU of 0": results["no_boxes"],
+        "No score from the judge, so left out of its mean (run again to retry)": results["judge_missing"],
+    }
+    yield from (f"{what}: {count:,}" for what, count in counts.items() if count)
+
+
+def table(lines: Sequence[Sequence[str]]) -> str:
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join("   ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]).rstrip() for line in lines)
+
+
+def printable(text: object, limit: int = 60) -> str:
+    """On one line, and with nothing that a terminal would act on."""
+    line = "".join(character if character.isprintable() else " " for character in str(text))
+    return line if len(line) <= limit else f"{line[: limit - 3]}..."

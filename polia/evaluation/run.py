@@ -1,0 +1,142 @@
+"""Evaluates a model: checks the rows, answers those that have no saved answer, scores them and sums up."""
+
+import logging
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from tqdm.auto import tqdm
+
+from ..data.rows import Row
+from ..data.screening import screen
+from ..data.sources import Rows, RowSource, load_rows
+from ..errors import PoliaError
+from ..models import loading
+from ..models.fingerprint import files_digest
+from ..models.prompts import VZERO_PROMPT, PromptEncoder, PromptSettings
+from ..scoring.judge import Judge
+from ..scoring.reading import Rollout
+from ..training.run_folder import sole_writer
+from . import results
+from .benchmark_rows import load_benchmark
+from .benchmarks import BENCHMARKS, Benchmark
+from .config import EvalConfig
+from .decoding import GreedyDecoder
+from .journal import PROGRESS_FILE, Journal, Record
+from .predictions import add_judge_scores, describe_output, describe_row, score
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    name: str  # of its folder
+    rows: Rows
+    benchmark: Benchmark | None = None
+
+
+class _Checked(NamedTuple):
+    rows: Rows
+    records: list[Record]  # one for each row
+    skipped: list[str]
+
+
+def evaluate(model: str | Path, data: RowSource, config: EvalConfig, *, judge: Judge | None = None) -> Record:
+    """What `polia eval` does, for one set: anything that `load_rows` takes, or a benchmark's name.
+
+    Returns the contents of the set's `results.json`.
+    """
+    if isinstance(data, str) and data in BENCHMARKS:
+        chosen = EvalSet(data, load_benchmark(data), BENCHMARKS[data])
+    else:
+        chosen = EvalSet(set_name(str(data)) if isinstance(data, str | Path) else "rows", load_rows(data))
+    ((_, summary),) = evaluate_sets(model, [chosen], config, judge)
+    return summary
+
+
+def set_name(source: str) -> str:
+    path = Path(source).expanduser()
+    return (path.stem if path.is_file() else path.resolve().name).replace(":", "-")
+
+
+def evaluate_sets(
+    model: str | Path, sets: Sequence[EvalSet], config: EvalConfig, judge: Judge | None
+) -> Iterator[tuple[str, Record]]:
+    """Yields each set's name and results as it is finished."""
+    folder = Path(config.output_dir)
+    if not (folder / PROGRESS_FILE).exists() and any(not path.name.startswith(".") for path in folder.glob("*")):
+        raise PoliaError(f"{folder} already holds other files; choose another output_dir")
+    model_config, processor = loading.config_and_processor(model)
+    encoder = _make_encoder(model, model_config, processor, config)
+    decoder = GreedyDecoder(model, model_config, encoder, config)
+    settings = asdict(encoder.settings) | {"max_completion_length": config.max_completion_length}
+    # Before the weights are loaded, so that a bad row is reported at once.
+    checked = [_check(one, encoder, config) for one in sets]
+    if any("true_boxes" in record for one in checked for record in one.records):
+        PromptSettings(box_frame=cast(Any, config.box_frame)).completed_for(model_config)  # raises if it is unknown
+    with sole_writer(folder), decoder.running() as answer:
+        job = {"format": results.FORMAT, "job": "eval", "model weights": files_digest(model)}
+        journal = Journal(folder / PROGRESS_FILE, job | settings)
+        for one, (rows, records, skipped) in zip(sets, checked, strict=True):
+            outputs = _outputs(
+                one.name, rows, [record["id"] for record in records], journal, answer, decoder.batch_size
+            )
+            predictions = [score(record, outputs[record["id"]]) for record in records]
+            if judge:
+                add_judge_scores(predictions, judge, folder)
+            summary: Record = {"model": str(model), "settings": settings, "judge_model": judge and judge.model}
+            summary |= results.summarise(predictions) | {"skipped": skipped}
+            if one.benchmark and one.benchmark.official:
+                name, compute = one.benchmark.official
+                summary["official"] = {name: compute(predictions)}
+            yield one.name, results.save(folder / one.name, summary, predictions)
+
+
+def _make_encoder(model: str | Path, model_config: Any, processor: Any, config: EvalConfig) -> PromptEncoder:
+    method = config.prompt or ("vzero" if loading.trained_with_vzero(model, model_config) else "polia")
+    given = PromptSettings(**{one.name: getattr(config, one.name) for one in fields(PromptSettings)})
+    # With no true boxes to compare with, any frame will do.
+    defaults = replace(VZERO_PROMPT if method == "vzero" else PromptSettings(), box_frame="pixels")
+    encoder = PromptEncoder(processor, model_config, given, defaults)
+    logger.info("Prompting as %s does, with max_pixels %s.", method, encoder.settings.max_pixels)
+    return encoder
+
+
+def _check(chosen: EvalSet, encoder: PromptEncoder, config: EvalConfig) -> _Checked:
+    rows = chosen.rows
+    if config.limit:
+        # Benchmarks are often sorted by topic, so the first rows would not stand for the rest.
+        order = list(range(len(rows)))
+        random.Random(0).shuffle(order)
+        rows = rows.select(sorted(order[: config.limit]))
+    check = partial(encoder.check_length, limit=config.max_prompt_length)
+    rows, skipped = screen(rows, check, skip_bad=config.skip_bad_rows, progress=True)
+    columns = ("decimals", "pair") if chosen.benchmark else ()
+    indices = tqdm(range(len(rows)), "Identifying rows", leave=False, delay=1)
+    records = [describe_row(rows[index], rows.where(index), columns) for index in indices]
+    if not any(record["reference"] or "true_boxes" in record for record in records):
+        logger.warning("No row of %s has an 'answer' or 'boxes': its predictions get no score.", chosen.name)
+    return _Checked(rows, records, skipped)
+
+
+def _outputs(
+    name: str, rows: Rows, ids: list[str], journal: Journal, answer: Callable[[list[Row]], list[Rollout]], size: int
+) -> dict[str, Record]:
+    """By row id."""
+    outputs = {record["id"]: record for record in journal.records}
+    distinct = list({row_id: index for index, row_id in enumerate(ids)}.items())
+    # Rounding depends on a row's neighbours, so a batch that a stop cut short is answered again as a whole.
+    batches = [distinct[start : start + size] for start in range(0, len(distinct), size)]
+    waiting = [batch for batch in batches if any(row_id not in outputs for row_id, _ in batch)]
+    done = len(distinct) - sum(map(len, waiting))
+    with tqdm(desc=f"Answering {name}", total=len(distinct), initial=done, leave=False, delay=1) as bar:
+        for batch in waiting:
+            rollouts = zip(batch, answer([rows[index] for _, index in batch]), strict=True)
+            written = {row_id: {"id": row_id} | describe_output(one) for (row_id, _), one in rollouts}
+            journal.add(list(written.values()))
+            outputs |= written
+            bar.update(len(batch))
+    return outputs
