@@ -7,16 +7,19 @@ from tests import tiny
 SAID = "[0, 0, 500, 500]<answer>B</answer>"
 
 
-@pytest.fixture(scope="session")
-def parrot(tmp_path_factory):
+def save_parrot(folder):
     """A real model whose first token is SAID, whatever it sees."""
-    folder = tmp_path_factory.mktemp("parrot")
     model, processor = tiny.make_model("qwen3_vl", words=[SAID])
     model.get_input_embeddings().weight.data[:, 0] = 60
     model.lm_head.weight.data[processor.tokenizer.convert_tokens_to_ids(SAID), 0] = 9
     for part in (model, processor):
         part.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def parrot(tmp_path_factory):
+    return save_parrot(tmp_path_factory.mktemp("parrot"))
 
 
 def read_lines(path):
