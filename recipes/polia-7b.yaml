@@ -1,5 +1,5 @@
 # The POLIA paper's 7B run: polia train --recipe recipes/polia-7b.yaml
-# It expects the hub data set yfan1997/GRIT_data, with its images, in GRIT_data/. docs/training.md says what
+# It expects the hub data set yfan1997/GRIT_data, with its images, in GRIT_data/. docs/papers.md says what
 # differs from the paper.
 model: Qwen/Qwen2.5-VL-7B-Instruct
 output_dir: runs/polia-7b

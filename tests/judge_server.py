@@ -34,5 +34,7 @@ def judge_server(monkeypatch):
         running.handle_error = lambda *_: None  # a client that timed out has closed its end
         running.reply = lambda case: case["answer"]
         threading.Thread(target=running.serve_forever, args=(0.01,)).start()
-        yield running
-        running.shutdown()
+        try:
+            yield running
+        finally:
+            running.shutdown()

@@ -13,6 +13,8 @@ from vzero import demo as vzero_demo
 def test_each_arm_changes_its_one_setting_and_is_run_once(tmp_path, monkeypatch, method):
     for demo in (polia_demo, vzero_demo):
         monkeypatch.setattr(demo, "HELD_OUT_SCENES", 2)
+    monkeypatch.setattr(polia_demo, "_POLIA_BATCH", 1)
+    monkeypatch.setattr(vzero_demo, "_VZERO_BATCH", 1)
     arms.run_seed(tmp_path, method, seed=0, steps=1)
     results = [arms.result_file(tmp_path, method, 0, arm) for arm in arms.ARMS[method]]
     full, *others = (

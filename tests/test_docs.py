@@ -78,6 +78,8 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
         (tmp_path / path.name).symlink_to(path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    if page.name == "report.md":  # it starts from the run of another page
+        assert polia.cli.main([*next(examples(ROOT / "docs/training.md"))[1:], *_TRAINING.split()]) == 0
     with judge_server(monkeypatch) as judge:
         judge.reply = lambda _: "1"
         for example in examples(page):

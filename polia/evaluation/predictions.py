@@ -53,9 +53,10 @@ def describe_output(rollout: Rollout) -> Record:
     }
 
 
-def score(row: Record, output: Record) -> Record:
+def score(row: Record, output: Record, *, thinking: bool) -> Record:
+    """With `thinking` the chat template has opened the reasoning, so an output that never closes it has no answer."""
     prediction = row | {name: output[name] for name in ("output", "tokens", "truncated")}
-    answer = prediction["answer"] = final_answer(output["output"])
+    answer = prediction["answer"] = final_answer("<think>" * thinking + output["output"])
     if row["reference"] is not None:
         decimals = None if row.get("decimals") is None else int(row["decimals"])
         right = answer is not None and same_answer(answer, row["reference"], row["question"], decimals=decimals)

@@ -84,7 +84,9 @@ def evaluate_sets(
             outputs = _outputs(
                 one.name, rows, [record["id"] for record in records], journal, answer, decoder.batch_size
             )
-            predictions = [score(record, outputs[record["id"]]) for record in records]
+            predictions = [
+                score(record, outputs[record["id"]], thinking=bool(encoder.settings.thinking)) for record in records
+            ]
             if judge:
                 add_judge_scores(predictions, judge, folder)
             summary: Record = {"model": str(model), "settings": settings, "judge_model": judge and judge.model}

@@ -73,7 +73,6 @@ def same_formula(answer: str, reference: str, decimals: int | None) -> bool | No
     return equal and math.isclose(first, second, rel_tol=1e-11)
 
 
-@lru_cache(4096)
 def _as_latex(text: str) -> str | None:
     if len(text) > MAX_FORMULA_LENGTH:
         return None

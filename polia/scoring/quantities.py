@@ -3,7 +3,6 @@
 import math
 import re
 from fractions import Fraction
-from functools import lru_cache
 from typing import NamedTuple
 
 from .wording import DIGITS, HEDGES, SCALES, in_digits, words
@@ -44,7 +43,6 @@ class Quantity(NamedTuple):
     noun: str = ""  # what is counted, where that is not a known unit
 
 
-@lru_cache(4096)
 def read_quantity(text: str) -> Quantity:
     text = _LEAD_IN.sub("", in_digits(text))
     if money := _CURRENCY.fullmatch(text):
@@ -62,7 +60,6 @@ def singular(word: object) -> str:
     return str(word).removesuffix("s")
 
 
-@lru_cache(4096)
 def read_number(amount: str) -> Fraction | None:
     """The value of a decimal, a fraction or a mixed number."""
     amount = amount[1:-1] if amount[:1] + amount[-1:] in ("()", "[]", "''") else amount

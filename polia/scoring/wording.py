@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from decimal import Decimal
-from functools import lru_cache
 
 Word = str | Decimal
 
@@ -57,7 +56,6 @@ _MARKUP = [
 ]
 
 
-@lru_cache(4096)
 def plain(text: str) -> str:
     """Without Markdown, LaTeX's decoration, quotes and closing punctuation. Case and signs stay."""
     text = _GLUED_FRACTION.sub(" ", _RAISED.sub(r"^{\g<0>}", text.replace("\u00ba", "°")))
@@ -82,7 +80,6 @@ def _digits(match: re.Match[str]) -> str:
     return str(total + group)
 
 
-@lru_cache(4096)
 def words(text: str) -> tuple[Word, ...]:
     """The words, numbers and mathematical signs of a plain text, without case, punctuation and articles."""
     text = _BRACED_EXPONENT.sub(r"^\1 ", text)

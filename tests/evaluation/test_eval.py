@@ -11,6 +11,7 @@ import torch
 
 from polia import EvalConfig, Judge, PoliaError, evaluate
 from polia.cli import main
+from polia.evaluation.predictions import score
 from polia.models.loading import load_model
 from polia.models.prompts import DEFAULT_INSTRUCTION
 from polia.models.vocabulary import excluded_ids
@@ -150,6 +151,12 @@ def test_another_job_cannot_take_the_saved_answers(data, tmp_path):
         run(model, data, tmp_path / "out")
     with pytest.raises(PoliaError, match="already holds other files"):
         run(model, data, model)
+
+
+@pytest.mark.parametrize(("text", "accuracy"), [("Hm. The answer is 2", 0), ("Hm.</think> The answer is 2", 1)])
+def test_reasoning_that_the_template_opened_is_no_answer(text, accuracy):
+    output = {"output": text, "tokens": 9, "truncated": True}
+    assert score({"question": "How many?", "reference": "2"}, output, thinking=True)["accuracy"] == accuracy
 
 
 def test_limit_is_a_sample_that_a_larger_one_contains(parrot, tmp_path):
