@@ -115,6 +115,23 @@ def test_an_answer_with_no_question(answer, reference, is_right):
     assert same_answer(answer, reference) is is_right
 
 
+@pytest.mark.parametrize(
+    ("question", "reference", "right", "wrong"),
+    [
+        ("What colour is the suit?", "orange", "The suit is orange.", "The helmet is orange."),
+        ("What colour are the eyes?", "green", "The eyes are green in color.", "The eyes are not green."),
+        ("What does the camera stand on?", "tripod", "The camera is on a tripod.", "The camera is in a tripod."),
+        ("Where is the cat?", "on the bed", "It is on the bed.", "It is on the bed or the sofa."),
+        ("Is the cup red or blue?", "blue", "The cup is blue.", "The cup is red. The cup is blue."),
+        ("Is the cup red or blue?", "blue", "It is blue", "Red or the cup is blue"),
+        ("How long is the side?", "6", "The side is six cm.", "The side is at least 6."),
+        ("Is this statement true or false?", "true", "The statement is true.", "The statement is false."),
+    ],
+)
+def test_a_sentence_may_echo_the_question(question, reference, right, wrong):
+    assert same_answer(right, reference, question) and not same_answer(wrong, reference, question)
+
+
 def test_a_reference_may_lose_a_noun_that_the_question_has():
     assert same_answer("2", "2 cups", "How many cups are there?")
     assert not same_answer("2", "2 cups", "What is on the table?")

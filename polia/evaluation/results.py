@@ -16,6 +16,7 @@ RESULTS_FILE = "results.json"
 METRICS = {"accuracy": "accuracy", "judge": "judge", "iou": "IoU"}  # each score's key, and its heading
 _PREDICTIONS_FILE = "predictions.jsonl"
 _MAX_SHOWN_CATEGORIES = 20
+_SHORT_WORDS = 3
 
 
 def summarise(predictions: Sequence[Record]) -> Record:
@@ -26,6 +27,9 @@ def summarise(predictions: Sequence[Record]) -> Record:
         "categories": {name: _estimates(categories[name]) for name in sorted(categories)},
         "truncated": sum(one["truncated"] for one in predictions),
         "no_answer": sum(not one["answer"] for one in predictions),
+        "wordy": sum(
+            one.get("accuracy") == 0 and len((one["answer"] or "").split()) > _SHORT_WORDS for one in predictions
+        ),
         "no_boxes": sum(one.get("boxes") == [] for one in predictions),
         "judge_missing": sum(one.get("judge", 0) is None for one in predictions),
     }
@@ -79,6 +83,7 @@ def _notes(results: Mapping[str, Any]) -> Iterator[str]:
         "Bad rows skipped": len(results["skipped"]),
         "Cut at max_completion_length": results["truncated"],
         "No answer found, so scored as wrong": results["no_answer"],
+        f"Wrong by rule and over {_SHORT_WORDS} words long, where a judge may disagree": results["wordy"],
         "No box written, so an IoU of 0": results["no_boxes"],
         "No score from the judge, so left out of its mean (run again to retry)": results["judge_missing"],
     }

@@ -4,16 +4,32 @@ import re
 
 from .formulas import same_formula
 from .quantities import Quantity, read_number, read_quantity, same_number, singular
-from .wording import DOUBTS, words
+from .wording import DOUBTS, HEDGES, words
 
 _NAMED = re.compile(r"^(?:m? ?(?:\\angle|∠) ?)?(?:[^\W\d_]{1,3}|\\[a-z]+)(?:_\{?\w+\}?)? ?= ?(?=[^=]+$)", re.I)
 # "No, it is not" gives a verdict, and "no idea" does not.
 _VERDICT = re.compile(
     r"(?:yes|no|true|false)(?: ?[-,.;:!\n\u2014]\W*+(?=[^\W\d])| (?=(?:it|there|they|the|he|she|this|that)\b))", re.I
 )
+_SENTENCE = re.compile(r"([\w '-]+?) (?:is|are|was|were) (?:(on|in|at|to|of) )?(.+?)(?: in colou?r)?", re.I)
+_PRONOUNS = {"it", "they", "this", "that", "he", "she"}
 
 
 def same_value(answer: str, reference: str, question: str = "", decimals: int | None = None) -> bool:
+    if _same_phrase(answer, reference, question, decimals):
+        return True
+    # A model that was not trained to be brief says "The suit is orange". All but the value must echo the question.
+    if not (sentence := _SENTENCE.fullmatch(answer)):
+        return False
+    subject, preposition, value = sentence.groups("")
+    asked = {*words(question)} - HEDGES
+    if not {*words(subject)} <= asked | _PRONOUNS:
+        return False
+    readings = [f"{preposition} {value}".strip(), *[value] * (preposition.casefold() in asked)]
+    return any(_same_phrase(reading, reference, question, decimals) for reading in readings)
+
+
+def _same_phrase(answer: str, reference: str, question: str, decimals: int | None) -> bool:
     if answer == reference:
         return True
     if words(reference) in (("yes",), ("no",)) and _VERDICT.match(answer):
