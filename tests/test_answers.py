@@ -52,6 +52,15 @@ def verdicts(table):
         ("<think>The answer is 2", None),
         (r"<think>1</think><rethink>\boxed{2}", None),
         ("<think>2</think>", None),
+        ("<think>It goes in <answer> tags.</think><answer>B</answer>", "B"),
+        ("<answer>A</answer></think>", "A"),
+        ("The bag is blue.\n\n**B**", "**B**"),
+        ("A. the red one\n\nB. the blue one", "A. the red one\n\nB. the blue one"),
+        ("Yes, there is a dog.\n\nHope that helps!", "Yes, there is a dog.\n\nHope that helps!"),
+        ("**Answer:** 3\n\n**Explanation:** I see 2 and 1.", "3"),
+        ("I count them.\n### Final Answer\n3", "3"),
+        ("So the correct option is B.\n\nAnswer: (B) blue", "(B) blue"),
+        (r"\boxed{B}, so \boxed{\text{B}}", r"\text{B}"),
         (" two cups\n", "two cups"),
         ("", None),
     ],
@@ -124,12 +133,26 @@ def test_an_answer_with_no_question(answer, reference, is_right):
         ("Where is the cat?", "on the bed", "It is on the bed.", "It is on the bed or the sofa."),
         ("Is the cup red or blue?", "blue", "The cup is blue.", "The cup is red. The cup is blue."),
         ("Is the cup red or blue?", "blue", "It is blue", "Red or the cup is blue"),
+        ("What colour is the bag?\nA. red\nB. blue", "B", "The bag is blue.", "The bag is red."),
         ("How long is the side?", "6", "The side is six cm.", "The side is at least 6."),
         ("Is this statement true or false?", "true", "The statement is true.", "The statement is false."),
     ],
 )
 def test_a_sentence_may_echo_the_question(question, reference, right, wrong):
     assert same_answer(right, reference, question) and not same_answer(wrong, reference, question)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference"),
+    [
+        *((hedge, "yes") for hedge in ("yes, or not", "yes, probably not", "Yes. It is not.")),
+        ("B\nA could be right too", "B"),
+        *((hedge, "x=3") for hedge in ("x=2. x=3", "x=2 & x=3")),
+        (r"2\equiv 3", "3"),
+    ],
+)
+def test_an_answer_that_is_taken_back_earns_nothing(answer, reference):
+    assert not same_answer(answer, reference, "Which?\nA. cat\nB. dog" * (reference == "B"))
 
 
 def test_a_reference_may_lose_a_noun_that_the_question_has():

@@ -136,7 +136,7 @@ def test_a_bad_file_is_named(tmp_path, name, content, cause):
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path):
     Image.new("1", (10_000, 9_000)).save(tmp_path / "huge.png")
-    with pytest.raises(PoliaError, match="limit of 80,000,000 pixels"):
+    with pytest.raises(PoliaError, match="limit of 89,000,000 pixels"):
         load_image((tmp_path / "huge.png").read_bytes()[:200])
 
 

@@ -16,7 +16,6 @@ from polia.errors import PoliaError
 from polia.evaluation.decoding import DecodingConfig, GreedyDecoder
 from polia.evaluation.journal import PROGRESS_FILE, Journal
 from polia.models import loading
-from polia.models.fingerprint import files_digest
 from polia.models.prompts import PromptEncoder, PromptSettings
 from polia.scoring.reading import Rollout
 from polia.training.config import option
@@ -58,7 +57,7 @@ def propose_boxes(model: str | Path, data: RowSource, config: PrepareConfig) -> 
     job = {
         "format": PROGRESS_FORMAT,
         "model": _identity(model),
-        "model weights": files_digest(model),
+        "model weights": loading.weights_digest(model),
         "rows": _fingerprint(rows),
         "max_completion_length": config.max_completion_length,
     }
@@ -66,7 +65,9 @@ def propose_boxes(model: str | Path, data: RowSource, config: PrepareConfig) -> 
         progress = folder / PROGRESS_FILE
         if not progress.exists() and any((folder / name).exists() for name in ("train.jsonl", "ungrounded.jsonl")):
             raise PoliaError(f"{folder} already holds other files; choose another output_dir")
-        journal = Journal(progress, job | asdict(encoder.settings))
+        journal = Journal(progress, job | asdict(encoder.settings), {"boxes": list | None})
+        if len(journal.records) > len(rows):
+            raise PoliaError(f"{progress} is damaged: it has more lines than there are rows; choose another output_dir")
         for batch in _propose(decoder, rows, len(journal.records)):
             journal.add(batch)
         write_results(folder, rows, journal.records, skipped)
@@ -96,7 +97,7 @@ def _propose(decoder: GreedyDecoder, rows: Rows, first: int) -> Iterator[list[di
     with decoder.running() as answer, tqdm(desc="Proposing boxes", total=len(rows), initial=first, delay=1) as bar:
         for start in range(first, len(rows), decoder.batch_size):
             batch = [rows[index] for index in range(start, min(start + decoder.batch_size, len(rows)))]
-            read = iter(answer([row for row in batch if not _has_evidence(row)]))
+            read = answer([row for row in batch if not _has_evidence(row)])
             yield [{"boxes": row.boxes} if _has_evidence(row) else _proposal(next(read)) for row in batch]
             bar.update(len(batch))
 

@@ -22,7 +22,7 @@ def pair_rows(first: Sequence[Record], second: Sequence[Record]) -> list[Pair]:
     def keyed(predictions: Sequence[Record]) -> Iterator[tuple[tuple[str, int], Record]]:
         seen: Counter[str] = Counter()
         for one in predictions:
-            key = json.dumps([one["id"], one["reference"], one.get("true_boxes")])
+            key = json.dumps([one["id"], one.get("reference"), one.get("true_boxes")])
             seen[key] += 1
             yield (key, seen[key]), one
 
@@ -62,7 +62,7 @@ def _compare(name: str, folders: Sequence[Path]) -> list[Record]:
         print(
             f"Left out: {len(first) - len(pairs):,} rows only in the first, {len(second) - len(pairs):,} in the second."
         )
-    settings = [one["settings"] | {"judge_model": one["judge_model"]} for one in (first_results, second_results)]
+    settings = [one["settings"] | {"judge_model": one.get("judge_model")} for one in (first_results, second_results)]
     if differing := [setting for setting, value in settings[0].items() if settings[1].get(setting) != value]:
         print(f"The two differ in {', '.join(differing)}.")
     changed = [pair for pair in pairs if any(_change(pair, metric) for metric in results.METRICS)]
@@ -70,7 +70,7 @@ def _compare(name: str, folders: Sequence[Path]) -> list[Record]:
     changed.sort(key=lambda pair: [_change(pair, metric) for metric in results.METRICS])
     flipped = [pair for pair in changed if _change(pair, "accuracy")]
     for before, after in flipped[:_SHOWN_ROWS]:
-        texts = before["question"], before["reference"], before["answer"], after["answer"]
+        texts = before["question"], before.get("reference"), before.get("answer"), after.get("answer")
         verdict = "now right" if after["accuracy"] else "now wrong"
         print("  {}: {} [{}] {} -> {}".format(verdict, *(results.printable(text or "(none)") for text in texts)))
     if len(flipped) > _SHOWN_ROWS:

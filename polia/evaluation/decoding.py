@@ -24,6 +24,8 @@ from ..training.memory import out_of_memory_advice
 
 _VLLM_MEMORY = 0.8
 
+Answering = Callable[[list[Row]], Iterator[Rollout]]  # each rollout holds its pixels, so none is kept
+
 
 @dataclass
 class DecodingConfig:
@@ -65,18 +67,17 @@ class GreedyDecoder:
         self.batch_size = config.batch_size or (VllmRollout if self._uses_vllm else TransformersSampler).batch_size
 
     @contextmanager
-    def running(self) -> Iterator[Callable[[list[Row]], list[Rollout]]]:
+    def running(self) -> Iterator[Answering]:
         """Yields a function that answers one batch. The weights load at its first call, so a finished job is quick."""
         with ExitStack() as stack:
             started = cache(lambda: self._start(stack))
 
-            def answer(rows: list[Row]) -> list[Rollout]:
-                if not rows:
-                    return []
-                (backend, sampling), prompts = started(), self._encoder.encode_all(rows)
-                with out_of_memory_advice(lambda: "lower batch_size or max_pixels"):
-                    pairs = zip(prompts, backend.generate(prompts, sampling), strict=True)
-                return [read_rollout(prompt, one, self._encoder.vocabulary) for prompt, (one,) in pairs]
+            def answer(rows: list[Row]) -> Iterator[Rollout]:
+                for prompts in self._encoder.encode_in_batches(rows):
+                    backend, sampling = started()
+                    with out_of_memory_advice(lambda: "lower batch_size or max_pixels"):
+                        pairs = zip(prompts, backend.generate(prompts, sampling), strict=True)
+                    yield from (read_rollout(prompt, one, self._encoder.vocabulary) for prompt, (one,) in pairs)
 
             yield answer
 

@@ -16,23 +16,29 @@ Record = dict[str, Any]
 class Journal:
     """JSON Lines: what the job is, then its results so far. Opening it refuses the results of another job."""
 
-    def __init__(self, path: Path, job: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, job: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
+        """`fields` gives the types of a result's fields."""
         self._path = path
         self.records: list[Record] = []
         content = path.read_bytes() if path.is_file() else b""
         whole = content[: content.rfind(b"\n") + 1]  # a stop may have cut the last line short
-        if not whole:
+        if not content:
             write_lines(path, [job])
             return
         try:
             earlier, *self.records = map(json.loads, whole.splitlines())
             version = int(earlier["format"])
+            if version <= job["format"] and earlier.get("job") == job.get("job"):
+                check_fields(self.records, fields)
         except (ValueError, KeyError, TypeError):
             raise PoliaError(f"{path} is damaged, or was not written by polia; choose another output_dir") from None
         if version > job["format"]:
             raise PoliaError(f"{path} has format {version}, from a newer polia; this one reads up to {job['format']}")
         if earlier.get("job") != job.get("job"):
             raise PoliaError(f"{path.parent} holds the work of another command; choose another output_dir")
+        if not self.records:  # nothing was done, so there is nothing to keep apart
+            write_lines(path, [job])
+            return
         # An earlier release may have recorded less.
         if changed := [name for name in job if earlier.get(name, job[name]) != job[name]]:
             raise PoliaError(f"{path.parent} was made with other {' and '.join(changed)}; choose another output_dir")
@@ -42,6 +48,13 @@ class Journal:
         with self._path.open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps(record) + "\n" for record in records))
         self.records += records
+
+
+def check_fields(records: Iterable[Any], fields: Mapping[str, Any]) -> None:
+    """Raises TypeError for a record that is not as it was written. An absent field reads as None."""
+    for record in records:
+        if not (isinstance(record, dict) and all(isinstance(record.get(name), kind) for name, kind in fields.items())):
+            raise TypeError
 
 
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]], indent: int | None = None) -> None:

@@ -16,6 +16,8 @@ from ..scoring.reading import Rollout
 from .journal import Journal, Record
 from .results import FORMAT
 
+OUTPUT_FIELDS = {"id": str, "output": str, "tokens": int, "truncated": bool, "boxes": list}
+_JUDGE_FIELDS = {"case": str, "score": int | float}
 _CASES_PER_SAVE = 256
 
 
@@ -68,7 +70,7 @@ def score(row: Record, output: Record, *, thinking: bool) -> Record:
 
 def add_judge_scores(predictions: Sequence[Record], judge: Judge, folder: Path) -> None:
     """Scores are saved as they come, so that none is paid for twice. A missing one is asked for again next time."""
-    journal = Journal(folder / f"judge-{judge.identity}.jsonl", {"format": FORMAT, "job": "judge"})
+    journal = Journal(folder / f"judge-{judge.identity}.jsonl", {"format": FORMAT, "job": "judge"}, _JUDGE_FIELDS)
     known = {record["case"]: record["score"] for record in journal.records}
     cases = [(one, (one["question"], one["reference"], one["answer"])) for one in predictions if one["reference"]]
     waiting = list(dict.fromkeys(case for _, case in cases if _digest(case) not in known))

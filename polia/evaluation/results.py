@@ -9,7 +9,7 @@ from ..data.sources import read_text
 from ..errors import PoliaError
 from .benchmarks import grouped
 from .intervals import mean_score
-from .journal import Record, write_lines
+from .journal import Record, check_fields, write_lines
 
 FORMAT = 1
 RESULTS_FILE = "results.json"
@@ -17,6 +17,7 @@ METRICS = {"accuracy": "accuracy", "judge": "judge", "iou": "IoU"}  # each score
 _PREDICTIONS_FILE = "predictions.jsonl"
 _MAX_SHOWN_CATEGORIES = 20
 _SHORT_WORDS = 3
+_PREDICTION_FIELDS = {"id": str, "image": str, "question": str, **dict.fromkeys(METRICS, int | float | None)}
 
 
 def summarise(predictions: Sequence[Record]) -> Record:
@@ -59,6 +60,9 @@ def load(folder: Path) -> tuple[Record, list[Record]]:
     try:
         results, predictions = json.loads(texts[0]), [json.loads(line) for line in texts[1].split("\n") if line.strip()]
         version = int(results["format"])
+        if version <= FORMAT:
+            check_fields([results], {"settings": dict})
+            check_fields(predictions, _PREDICTION_FIELDS)
     except (ValueError, KeyError, TypeError):
         raise PoliaError(f"{folder} is damaged, or was not written by `polia eval`") from None
     if version > FORMAT:

@@ -2,7 +2,8 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -10,23 +11,20 @@ from typing import Any, NamedTuple, cast
 
 from tqdm.auto import tqdm
 
-from ..data.rows import Row
 from ..data.screening import screen
 from ..data.sources import Rows, RowSource, load_rows
 from ..errors import PoliaError
 from ..models import loading
-from ..models.fingerprint import files_digest
 from ..models.prompts import VZERO_PROMPT, PromptEncoder, PromptSettings
 from ..scoring.judge import Judge
-from ..scoring.reading import Rollout
 from ..training.run_folder import sole_writer
 from . import results
 from .benchmark_rows import load_benchmark
 from .benchmarks import BENCHMARKS, Benchmark
 from .config import EvalConfig
-from .decoding import GreedyDecoder
+from .decoding import Answering, GreedyDecoder
 from .journal import PROGRESS_FILE, Journal, Record
-from .predictions import add_judge_scores, describe_output, describe_row, score
+from .predictions import OUTPUT_FIELDS, add_judge_scores, describe_output, describe_row, score
 
 logger = logging.getLogger(__name__)
 
@@ -39,18 +37,28 @@ class EvalSet:
 
 
 class _Checked(NamedTuple):
+    name: str
     rows: Rows
     records: list[Record]  # one for each row
     skipped: list[str]
 
 
-def evaluate(model: str | Path, data: RowSource, config: EvalConfig, *, judge: Judge | None = None) -> Record:
+def evaluate(
+    model: str | Path,
+    data: RowSource,
+    config: EvalConfig,
+    *,
+    judge: Judge | None = None,
+    coco_images: str | None = None,
+) -> Record:
     """What `polia eval` does, for one set: anything that `load_rows` takes, or a benchmark's name.
 
     Returns the contents of the set's `results.json`.
     """
+    if coco_images and data != "vsr":
+        raise PoliaError("coco_images has no effect without the benchmark vsr")
     if isinstance(data, str) and data in BENCHMARKS:
-        chosen = EvalSet(data, load_benchmark(data), BENCHMARKS[data])
+        chosen = EvalSet(data, load_benchmark(data, coco_images=coco_images), BENCHMARKS[data])
     else:
         chosen = EvalSet(set_name(str(data)) if isinstance(data, str | Path) else "rows", load_rows(data))
     ((_, summary),) = evaluate_sets(model, [chosen], config, judge)
@@ -59,7 +67,8 @@ def evaluate(model: str | Path, data: RowSource, config: EvalConfig, *, judge: J
 
 def set_name(source: str) -> str:
     path = Path(source).expanduser()
-    return (path.stem if path.is_file() else path.resolve().name).replace(":", "-")
+    # With no dot, it can name neither another folder nor one of the job's own files.
+    return re.sub("[.:]", "-", path.stem if path.is_file() else path.resolve().name)
 
 
 def evaluate_sets(
@@ -78,38 +87,40 @@ def evaluate_sets(
     if any("true_boxes" in record for one in checked for record in one.records):
         PromptSettings(box_frame=cast(Any, config.box_frame)).completed_for(model_config)  # raises if it is unknown
     with sole_writer(folder), decoder.running() as answer:
-        job = {"format": results.FORMAT, "job": "eval", "model weights": files_digest(model)}
-        journal = Journal(folder / PROGRESS_FILE, job | settings)
-        for one, (rows, records, skipped) in zip(sets, checked, strict=True):
-            outputs = _outputs(
-                one.name, rows, [record["id"] for record in records], journal, answer, decoder.batch_size
-            )
-            predictions = [
-                score(record, outputs[record["id"]], thinking=bool(encoder.settings.thinking)) for record in records
-            ]
+        job = {"format": results.FORMAT, "job": "eval", "model weights": loading.weights_digest(model)}
+        journal = Journal(folder / PROGRESS_FILE, job | settings, OUTPUT_FIELDS)
+        for one, (name, rows, records, skipped) in zip(sets, checked, strict=True):
+            outputs = _outputs(name, rows, [record["id"] for record in records], journal, answer, decoder.batch_size)
+            thinking = bool(encoder.settings.thinking)
+            predictions = [score(record, outputs[record["id"]], thinking=thinking) for record in records]
             if judge:
                 add_judge_scores(predictions, judge, folder)
             summary: Record = {"model": str(model), "settings": settings, "judge_model": judge and judge.model}
-            summary |= results.summarise(predictions) | {"skipped": skipped}
+            summary |= results.summarise(predictions) | {"rows_in_set": len(one.rows), "skipped": skipped}
             if one.benchmark and one.benchmark.official:
-                name, compute = one.benchmark.official
-                summary["official"] = {name: compute(predictions)}
-            yield one.name, results.save(folder / one.name, summary, predictions)
+                title, compute = one.benchmark.official
+                summary["official"] = {title: compute(predictions) if len(rows) == len(one.rows) else None}
+            yield name, results.save(folder / name, summary, predictions)
 
 
 def _make_encoder(model: str | Path, model_config: Any, processor: Any, config: EvalConfig) -> PromptEncoder:
     method = config.prompt or ("vzero" if loading.trained_with_vzero(model, model_config) else "polia")
+    if config.prompt:  # it outranks what the model has saved, so that two models can be asked alike
+        model_config.polia = {"box_frame": getattr(model_config, "polia", {}).get("box_frame")}
     given = PromptSettings(**{one.name: getattr(config, one.name) for one in fields(PromptSettings)})
     # With no true boxes to compare with, any frame will do.
     defaults = replace(VZERO_PROMPT if method == "vzero" else PromptSettings(), box_frame="pixels")
     encoder = PromptEncoder(processor, model_config, given, defaults)
-    logger.info("Prompting as %s does, with max_pixels %s.", method, encoder.settings.max_pixels)
+    logger.info("Instruction: %r. max_pixels: %s.", encoder.settings.instruction, encoder.settings.max_pixels)
     return encoder
 
 
 def _check(chosen: EvalSet, encoder: PromptEncoder, config: EvalConfig) -> _Checked:
-    rows = chosen.rows
-    if config.limit:
+    name, rows = chosen.name, chosen.rows
+    if config.limit and config.limit < len(rows):
+        name = (
+            f"{name}-sample-{config.limit}"  # so that it neither replaces the whole set's results nor passes for them
+        )
         # Benchmarks are often sorted by topic, so the first rows would not stand for the rest.
         order = list(range(len(rows)))
         random.Random(0).shuffle(order)
@@ -121,11 +132,11 @@ def _check(chosen: EvalSet, encoder: PromptEncoder, config: EvalConfig) -> _Chec
     records = [describe_row(rows[index], rows.where(index), columns) for index in indices]
     if not any(record["reference"] or "true_boxes" in record for record in records):
         logger.warning("No row of %s has an 'answer' or 'boxes': its predictions get no score.", chosen.name)
-    return _Checked(rows, records, skipped)
+    return _Checked(name, rows, records, skipped)
 
 
 def _outputs(
-    name: str, rows: Rows, ids: list[str], journal: Journal, answer: Callable[[list[Row]], list[Rollout]], size: int
+    name: str, rows: Rows, ids: list[str], journal: Journal, answer: Answering, size: int
 ) -> dict[str, Record]:
     """By row id."""
     outputs = {record["id"]: record for record in journal.records}

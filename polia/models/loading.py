@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedModel
 
 from ..errors import PoliaError
 from . import adapters
+from .fingerprint import files_digest
 from .sharding import run_gathered
 
 
@@ -21,7 +23,7 @@ def _loading(name: str | Path) -> Iterator[str]:
         yield str(Path(name).expanduser())
     except PoliaError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise PoliaError(f"model {name} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
 
 
@@ -66,6 +68,12 @@ def trained_with_vzero(name: str | Path, config: Any) -> bool:
     # Older folders tell only by the class of their pickled settings, which is searched for and never unpickled.
     settings = Path(name).expanduser() / "training_args.bin"
     return settings.is_file() and b"VZeroConfig" in settings.read_bytes()
+
+
+def weights_digest(name: str | Path) -> str:
+    """An adapter's takes in its base model's."""
+    base = base_model_of(name)
+    return files_digest(name) + (f" on {weights_digest(base)}" if base else "")
 
 
 def load_model(name: str | Path, dtype: torch.dtype = torch.float32) -> PreTrainedModel:

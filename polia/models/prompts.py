@@ -1,6 +1,7 @@
 """Turns a row into the tokens and pixels that a model reads."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -22,6 +23,9 @@ DEFAULT_INSTRUCTION = (
 DEFAULT_MAX_PIXELS = 200_704
 # Qwen's processors refuse an aspect ratio above 200.
 _MAX_ASPECT_RATIO = 100
+# An image token takes about 24 kB of fp32 pixels, so this is about 3 GB.
+_MAX_BATCH_TOKENS = 131_072
+_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,22 @@ class PromptEncoder:
 
     def encode_all(self, rows: list[Row]) -> list[Prompt]:
         return [self.encode(row) for row in rows]
+
+    def encode_in_batches(self, rows: list[Row]) -> Iterator[list[Prompt]]:
+        """In order, and as one batch unless their pixels would take too much memory."""
+        batch: list[Prompt] = []
+        tokens = 0
+        # Large images are slow to decode and scale, and neither holds the GIL.
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for start in range(0, len(rows), _THREADS):
+                for prompt in list(pool.map(self.encode, rows[start : start + _THREADS])):
+                    if batch and tokens + len(prompt.segment.token_ids) > _MAX_BATCH_TOKENS:
+                        yield batch
+                        batch, tokens = [], 0
+                    batch.append(prompt)
+                    tokens += len(prompt.segment.token_ids)
+        if batch:
+            yield batch
 
     def unexpanded(self, row: Row) -> tuple[list[int], list[Image.Image]]:
         """For an engine that runs the processor itself: the ids, with one placeholder per image, and the images."""

@@ -62,7 +62,7 @@ def read_log(path: Path) -> Log:
             try:
                 entry = json.loads(line)
                 step = int(entry.pop("step"))
-            except (ValueError, KeyError, TypeError, AttributeError):
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
                 # A last line with no end is still being written, or was when the run was killed.
                 log.damaged_lines += line.endswith(b"\n")
                 continue

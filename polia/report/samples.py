@@ -74,11 +74,13 @@ def read_snapshots(run: Path) -> tuple[dict[int, list[Group]], list[str]]:
                 problems.append(f"{path.name} is left out: it has format {stored['format']}, from a newer polia.")
             else:
                 snapshots[step] = [_group(**group) for group in stored["groups"]]
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             problems.append(f"{path.name} is left out: it cannot be read.")
     return snapshots, problems
 
 
 def _group(pictures: list[Any], rollouts: list[Any], **rest: Any) -> Group:
     samples = [Sample(**one | {"boxes": [WrittenBox(**box) for box in one["boxes"]]}) for one in rollouts]
+    if not all(isinstance(value, int | float | None) for one in samples for value in one.figures.values()):
+        raise TypeError
     return Group(pictures=[Picture(**one) for one in pictures], rollouts=samples, **rest)

@@ -13,9 +13,11 @@ _BOX = re.compile(r"\\boxed ?\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _ANNOUNCEMENT = re.compile(
     r"\b(?:the )?(?:(?:final|correct|best|right) )?(?:answer|(?<=correct )(?:option|choice))"
-    r"(?:\*{0,2}:| is\b:?)(?:\*\*(?=\s))?\s*+",
+    r"(?:\*{0,2}:| is\b:?|(?<=final answer)\*{0,2}(?=\n))(?:\*\*(?=\s))?\s*+",
     re.IGNORECASE,
 )
+_BLANK_LINE = re.compile(r"\n[ \t\r]*+\n")
+_BARE_ANSWER = re.compile(r"\(?[A-Z](?:\)|[.):] .{1,60})?|-?[0-9][0-9.,/]*+|(?i:yes|no|true|false)")
 
 
 def extract_answer(completion: str) -> str | None:
@@ -29,9 +31,10 @@ def final_answer(completion: str) -> str | None:
 
     None if there are several, or if the completion stops inside its reasoning.
     """
-    if "<answer>" in completion:
-        return extract_answer(completion) or None
     text = _REASONING_END.split(completion)[-1]
+    if "<answer>" in completion:
+        # The reasoning may quote the tag from the instruction.
+        return extract_answer(text if "<answer>" in text else completion) or None
     if _REASONING_START.search(text):
         return None
     return (_boxed(text) if _BOX.search(text) else _announced(text)) or None
@@ -39,8 +42,12 @@ def final_answer(completion: str) -> str | None:
 
 def _boxed(text: str) -> str | None:
     """What every box holds, if they all hold the same."""
-    contents = {_up_to_closing_brace(rest) for rest in _BOX.split(text)[1:]}
-    return contents.pop() if len(contents) == 1 else None
+    *earlier, last = (_up_to_closing_brace(rest) or "" for rest in _BOX.split(text)[1:])
+    return last if all(_agree(one, last) for one in set(earlier)) else None
+
+
+def _agree(first: str, second: str) -> bool:
+    return same_answer(first, second) or same_answer(second, first)
 
 
 def _up_to_closing_brace(text: str) -> str | None:
@@ -53,13 +60,27 @@ def _up_to_closing_brace(text: str) -> str | None:
 
 
 def _announced(text: str) -> str | None:
-    """What follows the last "Answer:", unless it comes straight after another that differs."""
+    """The paragraph after the last "Answer:", unless it comes straight after another that differs."""
     parts = _ANNOUNCEMENT.split(text)
+    if len(parts) == 1:
+        return _closing_line(text.strip())
+    parts[-1] = _BLANK_LINE.split(parts[-1].strip())[0]
     if len(parts) > 2 and len(parts[-2].split()) <= 3:
         earlier, last = (words(plain(part[:MAX_TEXT_LENGTH])) for part in parts[-2:])
-        if earlier[: len(last)] not in ((), last):
+        if earlier[: len(last)] not in ((), last) and not _agree(*parts[-2:]):
             return None
     return parts[-1].strip()
+
+
+def _closing_line(text: str) -> str:
+    """A letter, number or verdict that stands alone after an explanation; otherwise the whole text."""
+    *before, last = _BLANK_LINE.split(text)
+    explained = before and len(before[-1].split()) > 3 and not _is_bare(before[-1])
+    return last.strip() if explained and _is_bare(last) else text
+
+
+def _is_bare(text: str) -> bool:
+    return bool(_BARE_ANSWER.fullmatch(plain(text[:MAX_TEXT_LENGTH])))
 
 
 def same_answer(answer: str, reference: str, question: str = "", *, decimals: int | None = None) -> bool:

@@ -50,6 +50,7 @@ _CHARACTERS = re.compile(r"[-+*/^=<>!|_.,&()\[\]{}\\a-z0-9 ]++")
 _NOT_MATHEMATICS = re.compile(
     r"[a-z]{3}|\b(?:or|to)\b|^[0-9.]++(?:(?: ?- ?[0-9.]++)++|(?:/[0-9]++){2,})$|(?<![\w^])[0-9]++ [0-9]"
 )
+_EQUALS = re.compile(r"=|\\(?:equiv|approx|sim|cong)")
 _OPERATOR = re.compile(r"[\\+^=<>]|[0-9].*[-*/!()\[\]]|[-*/(\[].*[0-9]")
 
 
@@ -60,7 +61,8 @@ def same_formula(answer: str, reference: str, decimals: int | None) -> bool | No
         return None
     if given.replace(" ", "") == wanted.replace(" ", ""):
         return True
-    if "=" in given and "=" not in wanted:  # math-verify would take the last of "2 = 3"
+    # math-verify would take the last of "2 = 3", or of "x = 2. x = 3".
+    if len(_EQUALS.findall(given)) > len(_EQUALS.findall(wanted)):
         return False
     if (reply := _compare(given, wanted)) is None:
         return None

@@ -19,7 +19,7 @@ _LETTER = r"(?:(?:option|choice|letter)s?:? )?[(\[']?((?-i:[A-Za-z]))(?![\w'-]\w
 _ONE_LETTER = re.compile(_LETTER, re.IGNORECASE)
 _LETTERS = re.compile(rf"[(\[{{]?{_LETTER}(?:(?:,? and |[,;&] ?| & | ){_LETTER})*+[)\]}}]?", re.IGNORECASE)
 _LETTER_AND_TEXT = re.compile(rf"{_LETTER}((?: ?[.:,]| -)?\s*+)(.+)", re.IGNORECASE | re.DOTALL)
-_ARTICLE = re.compile(r"\b[Aa] (?!(?:or|and|is)\b)(?=\w\w)")
+_ARTICLE = re.compile(r"\ba (?!(?:or|and|is)\b)(?=\w\w)")
 
 
 def same_option(answer: str, reference: str, question: str) -> bool | None:
@@ -30,7 +30,7 @@ def same_option(answer: str, reference: str, question: str) -> bool | None:
         return None
     if len(listed := min(wanted)) > 1 and answer.isalpha() and answer.isupper():
         answer = " ".join(answer)
-    given = _picks(answer, options)
+    given = _picks(answer, options) or _with_text(answer, options, question)
     # Letters that a reference gives out of order are a ranking, not a set.
     if list(listed) == sorted(listed):
         given = {"".join(sorted(letters)) for letters in given}
@@ -91,15 +91,16 @@ def _picks(text: str, options: Options, *, is_reference: bool = False) -> set[st
     return {letter} if explained else set()
 
 
-def _with_text(text: str, options: Options) -> set[str]:
+def _with_text(text: str, options: Options, question: str = "") -> set[str]:
     written = {letter: option for letter, option in options.items() if option}
     exact = {letter for letter, option in written.items() if option.casefold() == text.casefold()}
-    return exact or {letter for letter, option in written.items() if same_value(text, option)}
+    return exact or {letter for letter, option in written.items() if same_value(text, option, question)}
 
 
 def _only_explains(letter: str, rest: str, on_new_line: bool, options: Options) -> bool:
     """Whether what follows a letter keeps to that option, and names no other."""
-    said, own = _joined(_ARTICLE.sub("", rest)), _joined(options[letter])
+    # `words` drops "the", and after it a capital A is kept as a label.
+    said, own = _joined(f"the {_ARTICLE.sub('', rest)}"), _joined(options[letter])
     if own.strip() and own not in said and not on_new_line and not said.startswith(" because "):
         return False
     others = [name for other, text in options.items() if other != letter for name in (other, text) if words(name)]

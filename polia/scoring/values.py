@@ -34,7 +34,12 @@ def _same_phrase(answer: str, reference: str, question: str, decimals: int | Non
         return True
     if words(reference) in (("yes",), ("no",)) and _VERDICT.match(answer):
         verdict, *rest = words(answer)
-        return (verdict,) == words(reference) and not {"no" if verdict == "yes" else "yes", *DOUBTS} & {*rest}
+        taken_back = rest[:1] == ["or"] or (verdict == "yes" and rest[-1:] == ["not"])
+        return (
+            (verdict,) == words(reference)
+            and not taken_back
+            and not {"no" if verdict == "yes" else "yes", *DOUBTS} & {*rest}
+        )
     if ("=" in answer) != ("=" in reference):
         answer, reference = _NAMED.sub("", answer), _NAMED.sub("", reference)
     given, wanted = read_quantity(answer), read_quantity(reference)

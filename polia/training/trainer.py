@@ -239,9 +239,9 @@ class BaseTrainer(ParallelTrainer):
         own = range(self.args.process_index, len(rows), self.args.world_size)
         with explain_out_of_memory(meter, self.args), meter.timing("total"), self.sampler.awake() as backend:
             for start in range(0, len(own), size):
-                prompts = self.encoder.encode_all([rows[index] for index in own[start : start + size]])
-                groups = self.sample(backend, prompts, group_size=1, temperature=0)
-                meter.add_all(self.describe([one for (one,) in groups]))
+                for prompts in self.encoder.encode_in_batches([rows[index] for index in own[start : start + size]]):
+                    groups = self.sample(backend, prompts, group_size=1, temperature=0)
+                    meter.add_all(self.describe([one for (one,) in groups]))
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in meter.take().items()}
         self.log(dict(metrics))
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)

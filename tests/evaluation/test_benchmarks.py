@@ -241,6 +241,13 @@ def test_all_benchmarks_in_one_command(copies, parrot, tmp_path, capsys):
     assert capsys.readouterr().out.count("needs every row and its score") == 2
 
 
+def test_a_sample_gets_no_official_score(copies, parrot, tmp_path):
+    flags = ["--model", str(parrot), "--output_dir", str(tmp_path), "--max_completion_length", "1", "--limit", "2"]
+    assert main(["eval", *flags, "--benchmark", f"hrbench4k={copies['hrbench4k']}"]) == 0
+    results = json.loads((tmp_path / "hrbench4k-sample-2" / "results.json").read_text())
+    assert (len(results["categories"]), results["rows_in_set"], [*results["official"].values()]) == (2, 3, [None])
+
+
 def test_mmes_sum():
     _, official = BENCHMARKS["mme"].official
     predictions = [

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -8,10 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from polia import EvalConfig, Judge, PoliaError, evaluate
 from polia.cli import main
 from polia.evaluation.predictions import score
+from polia.models import prompts
 from polia.models.loading import load_model
 from polia.models.prompts import DEFAULT_INSTRUCTION
 from polia.models.vocabulary import excluded_ids
@@ -164,8 +167,61 @@ def test_limit_is_a_sample_that_a_larger_one_contains(parrot, tmp_path):
     taken = []
     for limit in (5, 10):
         assert run(parrot, rows, tmp_path, limit=limit)["rows"] == limit
-        taken.append({int(one["question"]) for one in read_lines(tmp_path / "rows" / "predictions.jsonl")})
+        taken.append(
+            {int(one["question"]) for one in read_lines(tmp_path / f"rows-sample-{limit}" / "predictions.jsonl")}
+        )
     assert taken[0] < taken[1] and max(taken[0]) > 10
+
+
+def test_a_batch_of_long_prompts_is_split(parrot, data, tmp_path, asked, monkeypatch):
+    monkeypatch.setattr(prompts, "_MAX_BATCH_TOKENS", 60)
+    assert run(parrot, data, tmp_path / "out", prompt="vzero")["iou"]["mean"] == 0.75
+    assert sum(asked) == 4 and len(asked) > 1 and max(asked) > 1
+
+
+def test_an_adapter_is_known_by_its_base_too(data, tmp_path):
+    base = saved(tmp_path / "base")
+    get_peft_model(load_model(base), LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    run(tmp_path / "adapter", data, tmp_path / "out")
+    saved(base, seed=1)
+    with pytest.raises(PoliaError, match="other model weights"):
+        run(tmp_path / "adapter", data, tmp_path / "out")
+
+
+def test_weights_that_do_not_load_leave_the_folder_free(data, tmp_path):
+    os.truncate(saved(tmp_path / "model") / "model.safetensors", 2000)
+    with pytest.raises(PoliaError, match="cannot be loaded"):
+        run(tmp_path / "model", data, tmp_path / "out")
+    assert run(saved(tmp_path / "model"), data, tmp_path / "out")["rows"] == 4
+
+
+def test_no_file_of_the_users_is_overwritten(parrot, data, tmp_path):
+    (own := data.with_name("progress.jsonl")).write_text('{"question": "What?"}')
+    with pytest.raises(PoliaError, match="not written by polia"):
+        run(parrot, own, own.parent)
+    assert own.read_text() == '{"question": "What?"}'
+    run(parrot, data.rename(data.with_name("...jsonl")), tmp_path / "out")
+    assert [path.parent.parent for path in tmp_path.rglob("results.json")] == [tmp_path / "out"]
+
+
+def test_damaged_files_are_named(parrot, data, tmp_path, capsys):
+    run(parrot, data, out := tmp_path / "out")
+    for path, field in ((out / "progress.jsonl", '"tokens"'), (out / "rows" / "predictions.jsonl", '"image"')):
+        path.write_text(path.read_text().replace(field, '"other"'))
+    with pytest.raises(PoliaError, match=r"progress\.jsonl is damaged"):
+        run(parrot, data, out)
+    assert main(["compare", str(out), str(out)]) == 2
+    assert "rows is damaged" in capsys.readouterr().err
+
+
+def test_a_prompt_that_is_asked_for_outranks_the_saved_one(tmp_path):
+    model, processor = tiny.make_model()
+    model.config.polia = {"instruction": "Look.", "max_pixels": 9000, "box_frame": "fractions"}
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "model")
+    for prompt, expected in ((None, ["Look.", 9000, "fractions"]), ("vzero", ["", 1_003_520, "fractions"])):
+        settings = run(tmp_path / "model", [{"question": "What?"}], tmp_path / str(prompt), prompt=prompt)["settings"]
+        assert [settings[name] for name in model.config.polia] == expected
 
 
 def test_bad_rows_stop_it_or_are_counted(parrot, data, tmp_path):
