@@ -342,6 +342,23 @@ def test_a_frozen_vision_tower_stays_as_it_was(tmp_path, family):
     assert not [name for name in moved if "visual" in name or "vision" in name]
 
 
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
+def test_checkpointing_runs_no_backward_through_a_frozen_tower(tmp_path, family):
+    trainer = make_trainer(tmp_path, family, freeze_vision=True, gradient_checkpointing=True, max_steps=1)
+    tracked = []
+    for layer in trainer.model.get_encoder(modality="image").modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda _layer, _inputs, output: tracked.append(output.requires_grad))
+    trainer.train()
+    assert tracked and not any(tracked)
+
+
+@pytest.mark.parametrize("options", [{"use_reentrant": True}, {"preserve_rng_state": False}])
+def test_reentrant_checkpointing_is_refused_with_adapters(tmp_path, options):
+    with pytest.raises(PoliaError, match="adapters may get no gradient"):
+        make_trainer(tmp_path, lora_rank=2, gradient_checkpointing=True, gradient_checkpointing_kwargs=options)
+
+
 def test_an_adapter_on_the_head_is_refused(tmp_path):
     class Adapted(torch.nn.Linear):
         pass

@@ -87,7 +87,7 @@ def _identity(model: str | Path) -> str:
 
 def _fingerprint(rows: Rows) -> str:
     digest = hashlib.sha256()
-    for row in rows:
+    for row in tqdm(rows, "Identifying rows", leave=False, delay=1):
         images = [image.resolve() if isinstance(image, Path) else image_digest(image) for image in row.images]
         digest.update(repr((row.question, images, row.boxes, _has_evidence(row))).encode())
     return digest.hexdigest()

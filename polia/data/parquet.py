@@ -4,10 +4,10 @@ import hashlib
 from pathlib import Path
 
 import datasets
-import pyarrow as pa  # type: ignore[import-untyped]
+import pyarrow as pa
 from datasets.table import table_cast
 from filelock import FileLock
-from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
+from pyarrow.parquet import ParquetFile
 from tqdm.auto import tqdm
 
 from ..errors import PoliaError

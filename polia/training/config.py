@@ -112,6 +112,8 @@ class TrainingConfig(TrainingArguments):
             self.bf16 = not self.use_cpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
         super().__post_init__()
         self._check_ranks()
+        if self.lora_rank and self.reentrant_checkpointing:
+            raise PoliaError("with use_reentrant, a vision tower's adapters may get no gradient; set it to false")
         # With several GPUs in sight, Trainer would otherwise wrap the model in DataParallel.
         self._n_gpu: int = min(self.n_gpu, 1)
 
@@ -131,9 +133,8 @@ class TrainingConfig(TrainingArguments):
             raise PoliaError(f"with shard, optim must be one of {', '.join(_SHARDABLE_OPTIMIZERS)}")
         if self.distributed and self.accelerator_config.dispatch_batches:
             raise PoliaError("dispatch_batches is not supported: each process reads its own rows")
-        checkpointing = getattr(self, "activation_checkpointing_kwargs", None) or self.gradient_checkpointing_kwargs
-        if self.distributed and (checkpointing or {}).get("use_reentrant"):
-            raise PoliaError("use_reentrant is not supported on several processes")
+        if self.distributed and self.reentrant_checkpointing:
+            raise PoliaError("use_reentrant is not supported on several processes; set it to false")
 
     def _check_scaling(self) -> None:
         launched_with = (
@@ -182,6 +183,12 @@ class TrainingConfig(TrainingArguments):
     @property
     def distributed(self) -> bool:
         return self.parallel_mode == ParallelMode.DISTRIBUTED
+
+    @property
+    def reentrant_checkpointing(self) -> bool:
+        """Off by transformers' default, but on by torch's, which applies once torch is given any option."""
+        options = getattr(self, "activation_checkpointing_kwargs", None) or self.gradient_checkpointing_kwargs or {}
+        return bool(options.get("use_reentrant", options.keys() - {"every_n_layers", "offload"}))
 
     @property
     def token_budget(self) -> int:

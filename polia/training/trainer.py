@@ -89,7 +89,7 @@ class BaseTrainer(ParallelTrainer):
             train_dataset=train_rows,
             eval_dataset=eval_rows,
             processing_class=processor,
-            callbacks=[MetricsFile(), _UpdateTimer(self.meter), *(callbacks or [])],
+            callbacks=[MetricsFile(), _UpdateTimer(self.meter), _NoInputGradients(), *(callbacks or [])],
             optimizers=optimizers,
         )
         # Trainer turns the cache off in the config, which the saved model would inherit.
@@ -255,6 +255,15 @@ class BaseTrainer(ParallelTrainer):
             logs |= self.meter.take(self._steps_unlogged)
             self._steps_unlogged = 0
         super().log(logs, start_time)
+
+
+class _NoInputGradients(TrainerCallback):
+    """For checkpointing, transformers makes every embedding need a gradient, so a frozen tower would run backward."""
+
+    def on_train_begin(self, args: Any, *_: Any, model: PreTrainedModel, **__: Any) -> None:
+        is_on = getattr(args, "activation_checkpointing", False) or args.gradient_checkpointing
+        if is_on and not args.reentrant_checkpointing:  # only the reentrant kind relies on that
+            model.disable_input_require_grads()
 
 
 class _UpdateTimer(TrainerCallback):
