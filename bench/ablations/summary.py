@@ -96,6 +96,8 @@ def plot(folder, path):
         if name.startswith("eval_"):
             axis.set_ylim(max(axis.get_ylim()[0], 0), min(axis.get_ylim()[1], 1.02))
         axis.set(title=title, xlabel="step")
-        axis.legend(fontsize="small")
+        if method == "vzero":
+            axis.set_ylim(0, 1)  # room for the legend
+        axis.legend(fontsize="small", **{"loc": "lower center", "ncols": 2} if method == "vzero" else {})
     figure.savefig(path, dpi=90)
     plt.close(figure)

@@ -72,7 +72,12 @@ def _compare(name: str, folders: Sequence[Path]) -> list[Record]:
     for before, after in flipped[:_SHOWN_ROWS]:
         texts = before["question"], before.get("reference"), before.get("answer"), after.get("answer")
         verdict = "now right" if after["accuracy"] else "now wrong"
-        print("  {}: {} [{}] {} -> {}".format(verdict, *(results.printable(text or "(none)") for text in texts)))
+        place = results.printable(str(after.get("source")).rpartition(", ")[2])
+        print(
+            "  {}, {}: {} [{}] {} -> {}".format(
+                verdict, place, *(results.printable(text or "(none)") for text in texts)
+            )
+        )
     if len(flipped) > _SHOWN_ROWS:
         print(f"  and {len(flipped) - _SHOWN_ROWS:,} more; --changes FILE saves them all")
     print()
