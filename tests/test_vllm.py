@@ -95,7 +95,8 @@ def test_a_failed_sync_stops_the_run_before_any_update(tmp_path, monkeypatch):
     assert trainer.state.global_step == 0
 
 
-def test_prepare_writes_the_same_on_both_back_ends(tmp_path):
+@pytest.mark.parametrize(("program", "command"), [(vzero_main, "prepare"), (main, "eval")], ids=["prepare", "eval"])
+def test_a_saved_model_writes_the_same_on_both_back_ends(tmp_path, program, command):
     model, processor = test_trainer.boxy_model(wide=True)
     model.lm_head.weight.data[processor.tokenizer.eos_token_id] = 0
     for part in (model, processor):
@@ -105,7 +106,7 @@ def test_prepare_writes_the_same_on_both_back_ends(tmp_path):
     for backend in ("vllm", "transformers"):
         flags = f"--model {tmp_path}/model --max_pixels 9216 --rollout {backend}"
         flags += f" --data {tmp_path}/rows.jsonl --max_completion_length 4 --output_dir {tmp_path / backend}"
-        assert vzero_main(["prepare", *flags.split()]) == 0
+        assert program([command, *flags.split()]) == 0
     ours, theirs = ((tmp_path / name / "progress.jsonl").read_text() for name in ("vllm", "transformers"))
     assert ours == theirs
     assert ours.count("\n") > 2

@@ -55,6 +55,8 @@ def evaluate(
 
     Returns the contents of the set's `results.json`.
     """
+    if not isinstance(model, str | Path):
+        raise PoliaError(f"model must be a hub id or a folder, not a {type(model).__name__}; save it first")
     if coco_images and data != "vsr":
         raise PoliaError("coco_images has no effect without the benchmark vsr")
     if isinstance(data, str) and data in BENCHMARKS:
@@ -85,7 +87,8 @@ def evaluate_sets(
     # Before the weights are loaded, so that a bad row is reported at once.
     checked = [_check(one, encoder, config) for one in sets]
     if any("true_boxes" in record for one in checked for record in one.records):
-        PromptSettings(box_frame=cast(Any, config.box_frame)).completed_for(model_config)  # raises if it is unknown
+        # Raises if the frame was only our stand-in.
+        replace(encoder.settings, box_frame=cast(Any, config.box_frame)).completed_for(model_config)
     with sole_writer(folder), decoder.running() as answer:
         job = {"format": results.FORMAT, "job": "eval", "model weights": loading.weights_digest(model)}
         journal = Journal(folder / PROGRESS_FILE, job | settings, OUTPUT_FIELDS)
@@ -118,9 +121,8 @@ def _make_encoder(model: str | Path, model_config: Any, processor: Any, config: 
 def _check(chosen: EvalSet, encoder: PromptEncoder, config: EvalConfig) -> _Checked:
     name, rows = chosen.name, chosen.rows
     if config.limit and config.limit < len(rows):
-        name = (
-            f"{name}-sample-{config.limit}"  # so that it neither replaces the whole set's results nor passes for them
-        )
+        # So that it neither replaces the whole set's results nor passes for them.
+        name = f"{name}-sample-{config.limit}"
         # Benchmarks are often sorted by topic, so the first rows would not stand for the rest.
         order = list(range(len(rows)))
         random.Random(0).shuffle(order)

@@ -224,6 +224,11 @@ def test_a_prompt_that_is_asked_for_outranks_the_saved_one(tmp_path):
         assert [settings[name] for name in model.config.polia] == expected
 
 
+def test_a_loaded_model_is_refused(parrot, data, tmp_path):
+    with pytest.raises(PoliaError, match="save it first"):
+        run(load_model(parrot), data, tmp_path / "out")
+
+
 def test_bad_rows_stop_it_or_are_counted(parrot, data, tmp_path):
     (data.parent / "1.png").unlink()
     with pytest.raises(PoliaError, match=r"row 2: image .* does not exist"):
