@@ -29,8 +29,12 @@ FAMILIES = {
     **{f"Qwen/Qwen3.5-{size}B": "qwen3_5" for size in (4, 9, 27)},
 }
 _TRAINING = "--max_steps 2 --max_completion_length 2 --gradient_accumulation_steps 1"
-SHORTER = {"train": _TRAINING, "warmup": "--max_steps 1 --max_completion_length 2", "eval": "--max_completion_length 2"}
-SHORTER["prepare"] = SHORTER["eval"]
+SHORTER = {
+    "train": _TRAINING,
+    "warmup": "--max_steps 1 --max_completion_length 2",
+    "prepare": "--max_completion_length 2",
+    "eval": "--max_completion_length 2 --max_pixels 4096",  # the small SmolVLM's tiles are 32 pixels wide
+}
 # Several processes, vLLM and the demos have tests of their own.
 LEFT_OUT = re.compile(r"^(torchrun|accelerate) .*? -m | --shard| --rollout vllm|^(polia|vzero) demo.*")
 
