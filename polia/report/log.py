@@ -64,7 +64,7 @@ def read_log(path: Path) -> Log:
                 step = int(entry.pop("step"))
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
                 # A last line with no end is still being written, or was when the run was killed.
-                log.damaged_lines += line.endswith(b"\n")
+                log.damaged_lines += line.endswith(b"\n") and not line.isspace()
                 continue
             log.add(step, {name: x for name, x in entry.items() if isinstance(x, int | float) and math.isfinite(x)})
     return log
