@@ -280,7 +280,7 @@ def test_a_run_in_any_state_gets_a_page(tmp_path):
     assert "not finished" in page.text and page.values("p", "class").count("problem") == 0
 
     with (tmp_path / "metrics.jsonl").open("a") as file:
-        file.write("\n[]\n")
+        file.write("\n[]\n\n")  # ends the torn line; a blank one is no damage
     write_snapshot(tmp_path, 1, [Group("Still here?", None, [], "", [])])
     (tmp_path / "_samples" / "step-2.json").write_text('{"format": 1, "gro')
     (tmp_path / "_samples" / "step-3.json").write_text('{"format": 2}')
