@@ -7,7 +7,7 @@ from typing import Literal
 
 from PIL import Image
 
-from polia.data.images import Size, load_image
+from polia.data.images import Size, checked_size, load_image
 from polia.data.rows import Box, Row
 from polia.errors import PoliaError
 
@@ -25,9 +25,7 @@ def check_views(row: Row, negative: str | None) -> None:
 
 def crop_size(row: Row, sizes: Sequence[Size]) -> Size:
     """Of both views. `sizes` are those of the row's images."""
-    return (
-        _size(evidence_region(row.boxes, sizes[0])) if row.positive_crop is None else load_image(row.positive_crop).size
-    )
+    return _size(evidence_region(row.boxes, sizes[0])) if row.positive_crop is None else checked_size(row.positive_crop)
 
 
 def make_views(row: Row, negative: str | None, rng: random.Random) -> list[Image.Image]:

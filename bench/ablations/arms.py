@@ -15,6 +15,7 @@ from transformers.utils import logging as transformers_logging
 
 from polia.demo import run as polia_demo
 from polia.method.advantages import compute_advantages
+from polia.training.run_folder import write_whole
 from vzero import demo as vzero_demo
 from vzero.views import evidence_region
 
@@ -105,9 +106,7 @@ def _keep(path, work):
     if not path.exists():
         run = path.with_suffix("")
         shutil.rmtree(run, ignore_errors=True)  # what a stopped attempt left
-        result = json.dumps(work(run))
-        path.with_suffix(".part").write_text(result)
-        path.with_suffix(".part").replace(path)
+        write_whole(path, json.dumps(work(run)))
 
 
 def _start_worker():

@@ -20,6 +20,6 @@ class EvalConfig(DecodingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("limit", "min_pixels")
+        self.require_above(0, "limit", "min_pixels")
         if self.prompt not in (None, *get_args(Method)):
             raise PoliaError(f"prompt must be one of {', '.join(get_args(Method))}, not {self.prompt!r}")

@@ -19,7 +19,7 @@ from ..rollout.choice import BackendName, TransformersSampler, choose_backend
 from ..rollout.interface import RolloutBackend, Sampler, Sampling
 from ..rollout.vllm_backend import EngineSettings, VllmRollout
 from ..scoring.reading import Rollout, read_rollout
-from ..training.config import option
+from ..training.config import CheckedSettings, option
 from ..training.memory import out_of_memory_advice
 
 _VLLM_MEMORY = 0.8
@@ -28,7 +28,7 @@ Answering = Callable[[list[Row]], Iterator[Rollout]]  # each rollout holds its p
 
 
 @dataclass
-class DecodingConfig:
+class DecodingConfig(CheckedSettings):
     output_dir: str
     instruction: str | None = option(None, "Follows each question. By default the model's saved one, or ours.")
     box_frame: str | None = option(None, "What the model's coordinates count. Known families need none.", BoxFrame)
@@ -43,18 +43,13 @@ class DecodingConfig:
     )
 
     def __post_init__(self) -> None:
-        self.require_positive("max_pixels", "max_prompt_length", "max_completion_length", "batch_size")
+        self.require_above(0, "max_pixels", "max_prompt_length", "max_completion_length", "batch_size")
         if self.vllm_memory is not None and not 0 < self.vllm_memory < 1:
             raise PoliaError(f"vllm_memory must be above 0 and below 1, not {self.vllm_memory}")
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise PoliaError("this command runs as one process; start it without torchrun")
         if Path(self.output_dir).is_file():
             raise PoliaError(f"output_dir {self.output_dir} is a file")
-
-    def require_positive(self, *names: str) -> None:
-        for name in names:
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise PoliaError(f"{name} must be above 0, not {getattr(self, name)}")
 
 
 class GreedyDecoder:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import PoliaError
+from ..training.run_folder import refuse_newer_format, write_whole
 
 PROGRESS_FILE = "progress.jsonl"
 
@@ -32,8 +33,7 @@ class Journal:
                 check_fields(self.records, fields)
         except (ValueError, KeyError, TypeError):
             raise PoliaError(f"{path} is damaged, or was not written by polia; choose another output_dir") from None
-        if version > job["format"]:
-            raise PoliaError(f"{path} has format {version}, from a newer polia; this one reads up to {job['format']}")
+        refuse_newer_format(path, version, job["format"])
         if earlier.get("job") != job.get("job"):
             raise PoliaError(f"{path.parent} holds the work of another command; choose another output_dir")
         if not self.records:  # nothing was done, so there is nothing to keep apart
@@ -57,9 +57,5 @@ def check_fields(records: Iterable[Any], fields: Mapping[str, Any]) -> None:
             raise TypeError
 
 
-def write_lines(path: Path, records: Iterable[Mapping[str, Any]], indent: int | None = None) -> None:
-    """Renamed into place, so that a stop leaves no half of a file."""
-    draft = path.with_name(f"{path.name}.part")
-    with draft.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(record, indent=indent) + "\n" for record in records)
-    draft.replace(path)
+def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    write_whole(path, (json.dumps(record) + "\n" for record in records))

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..data.sources import read_text
 from ..errors import PoliaError
+from ..training.run_folder import refuse_newer_format, write_whole
 from .benchmarks import grouped
 from .intervals import mean_score
 from .journal import Record, check_fields, write_lines
@@ -51,7 +52,7 @@ def save(folder: Path, results: Record, predictions: Sequence[Record]) -> Record
     # Gone first, so that a stop cannot leave new predictions beside old results.
     (folder / RESULTS_FILE).unlink(missing_ok=True)
     write_lines(folder / _PREDICTIONS_FILE, predictions)
-    write_lines(folder / RESULTS_FILE, [stored], indent=2)
+    write_whole(folder / RESULTS_FILE, json.dumps(stored, indent=2) + "\n")
     return stored
 
 
@@ -65,8 +66,7 @@ def load(folder: Path) -> tuple[Record, list[Record]]:
             check_fields(predictions, _PREDICTION_FIELDS)
     except (ValueError, KeyError, TypeError):
         raise PoliaError(f"{folder} is damaged, or was not written by `polia eval`") from None
-    if version > FORMAT:
-        raise PoliaError(f"{folder} has format {version}, from a newer polia; this one reads up to {FORMAT}")
+    refuse_newer_format(folder, version, FORMAT)
     return results, predictions
 
 

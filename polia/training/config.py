@@ -35,8 +35,16 @@ def option(default: Any, description: str, choices: Any = None) -> Any:
     return field(default=default, metadata={"help": description} | ({"choices": get_args(choices)} if choices else {}))
 
 
+class CheckedSettings:
+    def require_above(self, bound: float, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not value > bound:
+                raise PoliaError(f"{name} must be above {bound}, not {value}")
+
+
 @dataclass
-class TrainingConfig(TrainingArguments):
+class TrainingConfig(TrainingArguments, CheckedSettings):
     method: ClassVar[str]
     vllm_options: ClassVar[tuple[str, ...]] = ("vllm_memory",)
     # What this method prompts with, where neither the user nor the model says otherwise.
@@ -159,12 +167,6 @@ class TrainingConfig(TrainingArguments):
         for setting in fields(self):
             if setting.name in names and getattr(self, setting.name) != setting.default:
                 raise PoliaError(f"{setting.name} has no effect {reason}")
-
-    def require_above(self, bound: float, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not value > bound:
-                raise PoliaError(f"{name} must be above {bound}, not {value}")
 
     def steps_per_epoch(self, rows: int) -> int:
         size = self.per_device_train_batch_size * self.world_size

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,11 +37,12 @@ def refuse_used_folder(folder: Path) -> None:
         raise PoliaError(f"{folder} already holds a run or a model; choose another output_dir, or resume that run")
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str | Iterable[str]) -> None:
     """A reader, or a kill, finds the old file or the new one."""
     draft = path.with_name(f"_{path.name}.{os.getpid()}.draft")
     try:
-        draft.write_text(text, encoding="utf-8", errors="replace")
+        with draft.open("w", encoding="utf-8", errors="replace") as file:
+            file.writelines([text] if isinstance(text, str) else text)
         _flush(draft)
         draft.replace(path)
     finally:
@@ -60,9 +61,13 @@ def read_identity(folder: Path) -> dict[str, Any] | None:
         version = int(saved["format"])
     except (ValueError, KeyError, TypeError):
         raise PoliaError(f"{folder / RUN_FILE} is damaged, or was not written by polia") from None
-    if version > FORMAT:
-        raise PoliaError(f"{folder} has format {version}, from a newer polia; this one reads up to {FORMAT}")
+    refuse_newer_format(folder, version, FORMAT)
     return saved
+
+
+def refuse_newer_format(stored: Path, version: int, known: int) -> None:
+    if version > known:
+        raise PoliaError(f"{stored} has format {version}, from a newer polia; this one reads up to {known}")
 
 
 def check_identity(folder: Path, identity: Mapping[str, Any]) -> bool:
