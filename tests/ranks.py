@@ -8,14 +8,13 @@ import torch
 
 from polia import WarmupConfig, WarmupTrainer
 from polia.models.sharding import whole
-from tests import test_trainer, tiny
+from tests import tiny, trainers
 from tests.vzero import test_trainer as vzero
 
 # Over two ranks, the first step leaves the second rank with no image and fewer micro-batches, and the third step
 # leaves it with no row at all.
 POLIA_ROWS = [
-    test_trainer.ROWS[index] | {"question": f"Row {number}?"}
-    for number, index in enumerate([0, 1, 2, 1, 1, 3, 1, 0, 2])
+    trainers.ROWS[index] | {"question": f"Row {number}?"} for number, index in enumerate([0, 1, 2, 1, 1, 3, 1, 0, 2])
 ]
 VZERO_ROWS = [
     {
@@ -56,8 +55,8 @@ def make_trainer(folder, case, world_size, **changes):
     if method == "vzero":
         return vzero.make_trainer(folder, rows=VZERO_ROWS, **settings)
     if method == "polia":
-        return test_trainer.make_trainer(folder, rows=POLIA_ROWS, **settings)
-    (model, processor), recorder = tiny.make_model(), test_trainer.Recorder()
+        return trainers.make_trainer(folder, rows=POLIA_ROWS, **settings)
+    (model, processor), recorder = tiny.make_model(), trainers.Recorder()
     config = WarmupConfig(
         str(folder), bf16=False, disable_tqdm=True, **{"use_cpu": True} | settings, **tiny.prompt_settings("qwen")
     )
@@ -85,7 +84,7 @@ def run(folder, name, case, resume=None, **changes):
         "weights": {name: whole(tensor) for name, tensor in trainer.model.state_dict().items()},
         "micro_batches": micro_batches,
         "held": sum(getattr(weight, "_local_tensor", weight).numel() for weight in trainer.model.parameters()),
-        "evaluation": trainer.evaluate(test_trainer.ROWS[:3]),
+        "evaluation": trainer.evaluate(trainers.ROWS[:3]),
     }
     torch.save(seen, folder / f"{name}-{os.environ['RANK']}.pt")
 

@@ -20,7 +20,7 @@ from polia.models.loading import load_model
 from polia.report.samples import read_snapshots
 from polia.training import run_folder
 from tests import victim
-from tests.test_trainer import ROWS, length_reward, logged, make_trainer
+from tests.trainers import ROWS, length_reward, logged, make_trainer
 from tests.vzero import test_trainer as vzero
 
 

@@ -13,7 +13,7 @@ from polia.cli import main
 from polia.method.commands import TrainInputs
 from polia.training.arguments import parse_settings
 from tests import tiny
-from tests.test_trainer import logged
+from tests.trainers import logged
 
 ROOT = Path(__file__).parents[1]
 PHOTOS = str(ROOT / "examples" / "photos.jsonl")

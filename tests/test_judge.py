@@ -10,7 +10,7 @@ from polia.cli import main
 from polia.method.rewards import WeightedRewards
 from tests import tiny
 from tests.judge_server import KEY, judge_server
-from tests.test_trainer import logged
+from tests.trainers import logged
 
 ROW = Row("How many?", (), "2")
 

@@ -11,7 +11,7 @@ from polia.models.adapters import add_adapters, merged_weights
 from polia.models.loading import config_and_processor, load_model
 from tests import tiny
 from tests.test_rollout import disturb
-from tests.test_trainer import logged, make_trainer, saved_start
+from tests.trainers import logged, make_trainer, saved_start
 from tests.vzero import test_trainer as vzero
 
 LORA = {"lora_rank": 4, "learning_rate": 1e-2, "max_steps": 2}

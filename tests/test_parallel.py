@@ -11,9 +11,9 @@ import torch
 from polia.models.loading import load_model
 from polia.report.samples import read_snapshots
 from polia.rollout.transformers_backend import TransformersRollout
-from tests import ranks, test_trainer
+from tests import ranks, trainers
 from tests.reference import relative_error
-from tests.test_trainer import logged
+from tests.trainers import logged
 
 CASES = [case for case in ranks.CASES if case != "vllm"]
 
@@ -77,7 +77,7 @@ def test_two_ranks_give_the_gradients_of_one(runs, case, mode, tmp_path, monkeyp
 
     for line, expected in zip(logged(runs / f"{case}-{mode}")[:3], logged(tmp_path), strict=False):
         assert figures(line) == pytest.approx(figures(expected), rel=1e-4, abs=1e-5)
-    assert figures(first["evaluation"]) == pytest.approx(figures(alone.evaluate(test_trainer.ROWS[:3])))
+    assert figures(first["evaluation"]) == pytest.approx(figures(alone.evaluate(trainers.ROWS[:3])))
     if "lora" not in case:
         torch.testing.assert_close(load_model(runs / f"{case}-{mode}").state_dict(), first["weights"], rtol=0, atol=0)
 

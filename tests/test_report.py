@@ -30,7 +30,7 @@ from polia.report.samples import Group, Sample, WrittenBox, read_snapshots, snap
 from polia.report.tokens import stretches
 from polia.training.snapshots import Snapshots, corners, make_picture, token_texts
 from tests import reference, tiny
-from tests.test_trainer import BOXES, ROWS, length_reward, make_trainer
+from tests.trainers import BOXES, ROWS, length_reward, make_trainer
 
 ROOT = Path(__file__).parents[1]
 HOSTILE = """</script></style></title></svg><img src=x onerror=alert(1)>" onload="a' onclick='b {{ 7*7 }} &amp; <!--"""

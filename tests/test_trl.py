@@ -9,7 +9,7 @@ import torch
 
 from polia import PoliaError
 from tests import reference, tiny
-from tests.test_trainer import BOXES, TRUE_BOXES, Recorder, boxy_model
+from tests.trainers import BOXES, TRUE_BOXES, Recorder, boxy_model
 
 trl = pytest.importorskip("trl")
 

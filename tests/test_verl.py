@@ -1,10 +1,4 @@
-"""The plug-ins, in whole jobs of the installed verl and in its engine.
-
-verl has neither a CPU platform nor an inference server for one, so the first part of this file registers both.
-Every process of a job imports it, through `VERL_USE_EXTERNAL_MODULES`. All the rest is verl's own.
-"""
-
-# ruff: noqa: E402
+"""The plug-ins, in whole jobs of the installed verl and in its engine."""
 
 import io
 import os
@@ -12,43 +6,21 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("verl")
 
-import torch
-import torch.distributed as dist
-from verl.plugin.platform import set_platform
-from verl.plugin.platform.platform_cuda import PlatformCUDA
+from tests import verl_on_cpu  # first, since it sets the platform
 
-
-class CpuPlatform(PlatformCUDA):
-    device_name = "cpu"
-    device_module = SimpleNamespace(
-        **dict.fromkeys(["memory_allocated", "memory_reserved", "empty_cache", "synchronize"], int),
-        **dict.fromkeys(["max_memory_allocated", "max_memory_reserved", "is_available"], int),
-        mem_get_info=lambda: (0, 0),
-        get_device_name=lambda: "CPU",
-    )
-
-    def current_device(self):
-        return "cpu"
-
-    def set_allocator_settings(self, settings):
-        pass
-
-
-set_platform(CpuPlatform())  # before any module of verl's asks for it
+# isort: split
 
 import pyarrow
 import pyarrow.parquet
-import ray
-import transfer_queue
+import torch
+import torch.distributed as dist
 import transformers as hf
 from hydra import compose, initialize_config_module
 from PIL import Image
@@ -58,8 +30,6 @@ from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.import_utils import load_extern_object
 from verl.workers.engine import EngineRegistry
-from verl.workers.rollout.base import _ROLLOUT_REGISTRY, BaseRollout
-from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
@@ -72,78 +42,7 @@ from tests import reference, tiny
 from vzero.teacher import AFTER_CROP, BEFORE_CROP
 
 ROOT = Path(__file__).parent.parent
-FOLDER = Path(os.environ.get("VERL_TEST_FOLDER", ""))
 TEMPERATURE, LEARNING_RATE = 0.7, 100.0
-
-# A random model writes no boxes, so the student's server reads these out. None fails, which leaves a group of
-# three, and has verl add a padding row. The boxes are in a frame of 140 x 84.
-SCRIPT = {
-    "Cups?": [
-        "<think>[7, 7, 56, 42] and [70, 42, 126, 77]</think><answer>2</answer>",
-        "[72, 42, 126, 77], [9, 7, 56, 40]<answer>2</answer>",
-        "[7, 7, 56, 42] [0, 70, 9, 80]<answer>1</answer>",
-        "<think>[10, 9, 56, 42]</think><answer>2</answer>",
-    ],
-    "Cats?": ["[20, 14, 100, 70]<answer>1</answer>", None, "[22, 14, 100, 66] no", "[22, 14, 100, 66] no"],
-}
-
-
-class Server:
-    def __init__(self, path):
-        self.processor, self.served = hf.AutoProcessor.from_pretrained(path), Counter()
-        self.model = hf.AutoModelForImageTextToText.from_pretrained(path)
-
-    def generate(self, prompt_ids, sampling_params, image_data, **_):
-        if "prompt_logprobs" in sampling_params:
-            return self.score(prompt_ids, image_data)
-        tokenizer = self.processor.tokenizer
-        question = next(question for question in SCRIPT if question in tokenizer.decode(prompt_ids))
-        self.served[question] += 1
-        text = SCRIPT[question][(self.served[question] - 1) % 4]
-        return TokenOutput(token_ids=tokenizer.encode(text + "<|im_end|>"), extra_fields={"global_steps": 0})
-
-    def score(self, token_ids, images):
-        """In the layout of verl's vLLM server: entry t is about token t + 1, and the last is filler."""
-        first = Segment(torch.tensor(token_ids[:1]), dict(self.processor.image_processor(images, return_tensors="pt")))
-        logprobs = tiny.plain_logprobs(self.model, [first], token_ids[1:]).tolist()
-        fields = {"prompt_ids": [*token_ids[1:], 0], "prompt_logprobs": [*logprobs, 0.0]}
-        return TokenOutput(token_ids=[0], extra_fields={key: [[x] for x in xs] for key, xs in fields.items()})
-
-
-class Replica(RolloutReplica):
-    async def launch_servers(self):
-        self._server_handle = ray.remote(Server).remote(self.model_config.path)
-        self._server_address = f"server {self.replica_rank}"
-
-    async def init_colocated(self, resource_pool):
-        await self.launch_servers()
-
-
-class Recorder(BaseRollout):
-    """Takes the weights that verl sends to its servers, and saves them with the step's data."""
-
-    async def update_weights(self, weights, global_steps, **_):
-        weights = dict(weights)
-        if global_steps and dist.get_rank() == 0:
-            keys = [key for key, tag in transfer_queue.kv_list("train")["train"].items() if not tag.get("is_prompt")]
-            samples = [transfer_queue.kv_batch_get([key], "train") for key in sorted(keys)]
-            torch.save(
-                (weights, [{name: one[name][0] for name in list(one.keys())} for one in samples]), FOLDER / "step"
-            )
-
-    async def resume(self, tags):
-        pass
-
-    async def release(self):
-        pass
-
-
-RolloutReplicaRegistry.register("scripted", lambda: Replica)
-_ROLLOUT_REGISTRY["scripted", "async"] = f"{__name__}.Recorder"
-if "VERL_TEST_FOLDER" in os.environ and "RANK" in os.environ:
-    # Through a file, since a TCP store would listen on every interface.
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", init_method=f"file://{FOLDER}/store", rank=rank, world_size=ranks)
 
 
 def documented(heading):
@@ -176,7 +75,7 @@ def run_job(folder, rows, overrides):
         "PYTHONPATH": str(ROOT),
         "HF_HOME": str(folder / "cache"),
         "VERL_TEST_FOLDER": str(folder),
-        "VERL_USE_EXTERNAL_MODULES": __name__,
+        "VERL_USE_EXTERNAL_MODULES": verl_on_cpu.__name__,
         "VERL_ENGINE_DEVICE": "cuda",
         "RAY_USAGE_STATS_ENABLED": "0",
         # These two keep every socket on the loopback interface.
@@ -308,7 +207,7 @@ def test_a_vzero_job_takes_the_references_step(tmp_path, gate, family):
         {"teacher_images": [png(given[0])], "teacher_neg_images": [png(given[1])], "extra_info": None},
         {"teacher_images": None, "teacher_neg_images": None, "extra_info": {"bbox_pixel": [0, 0, 64, 64]}},
     ]
-    for row, question in zip(rows, SCRIPT, strict=True):
+    for row, question in zip(rows, verl_on_cpu.SCRIPT, strict=True):
         row |= {"prompt": [{"role": "user", "content": f"<image>{question}"}], "images": [png(image)]}
     settings = {} if gate == "off" else {"alpha": 0.5, "gamma": 2.0}
     overrides = [
@@ -336,7 +235,10 @@ def test_a_vzero_job_takes_the_references_step(tmp_path, gate, family):
         assert stored.shape[1] == (1 if gate == "off" else 2)
         crops = [image.crop((0, 0, 64, 64))] if group else given
         for crop, logprobs in zip(crops, stored.T, strict=False):
-            assert reference.relative_error(logprobs, taught(list(SCRIPT)[group], crop, one["responses"])) < 1e-6
+            assert (
+                reference.relative_error(logprobs, taught(list(verl_on_cpu.SCRIPT)[group], crop, one["responses"]))
+                < 1e-6
+            )
     # The second row's negative is drawn at random, once for its group, two of whose rollouts are the same.
     twins = [stored for stored, one in zip(views, rollouts, strict=True) if len(stored) == min(map(len, views))]
     assert len(twins) == 2 and torch.equal(*twins)

@@ -12,9 +12,9 @@ from transformers import set_seed
 
 from polia import PoliaError, Row
 from polia.cli import main
-from tests import reference, test_trainer, tiny
+from tests import reference, tiny, trainers
 from tests.test_rollout import VLLM_DEVICE, Setup, disturb, long_prompt_setup
-from tests.test_trainer import expected_gradient, logged
+from tests.trainers import expected_gradient, logged
 from vzero.cli import main as vzero_main
 
 pytestmark = pytest.mark.vllm
@@ -24,7 +24,7 @@ ON_VLLM = "qwen2_5_vl", "vllm", VLLM_DEVICE.type
 
 
 def make_trainer(folder, **settings):
-    return test_trainer.make_trainer(folder, rollout="vllm", use_cpu=VLLM_DEVICE.type == "cpu", **settings)
+    return trainers.make_trainer(folder, rollout="vllm", use_cpu=VLLM_DEVICE.type == "cpu", **settings)
 
 
 @pytest.mark.skipif(VLLM_DEVICE.type == "cuda", reason="on a GPU, going to sleep clears the caches as well")
@@ -71,7 +71,7 @@ def test_the_engines_prompt_ids_are_checked_against_the_trainers():
 
 @pytest.mark.parametrize("settings", [{"importance_cap": 1.1, "updates_per_batch": 2}, {"correct_mismatch": False}])
 def test_a_mismatch_is_corrected_by_truncated_weights(tmp_path, settings):
-    trainer = make_trainer(tmp_path, rows=test_trainer.ROWS * 2, group_size=16, **settings)
+    trainer = make_trainer(tmp_path, rows=trainers.ROWS * 2, group_size=16, **settings)
     # An engine that rounds, as in bf16 training, under a trainer that can be checked to 1e-5.
     trainer.sampler._settings = replace(trainer.sampler._settings, dtype=torch.bfloat16)
     trainer.train()
@@ -97,7 +97,7 @@ def test_a_failed_sync_stops_the_run_before_any_update(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("program", "command"), [(vzero_main, "prepare"), (main, "eval")], ids=["prepare", "eval"])
 def test_a_saved_model_writes_the_same_on_both_back_ends(tmp_path, program, command):
-    model, processor = test_trainer.boxy_model(wide=True)
+    model, processor = trainers.boxy_model(wide=True)
     model.lm_head.weight.data[processor.tokenizer.eos_token_id] = 0
     for part in (model, processor):
         part.save_pretrained(tmp_path / "model")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
-from tests import test_trainer
+from tests import trainers
 from tests.vzero import test_trainer as vzero
 
 STEPS = 24
@@ -25,7 +25,7 @@ def make_trainer(folder, method):
     settings = {"max_steps": STEPS, "save_steps": 1, "save_total_limit": 1, "lr_scheduler_type": "cosine"}
     settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "group_size": 3}
     if method == "polia":
-        return test_trainer.make_trainer(folder, "idefics3", rewards=[noisy_reward], **settings)
+        return trainers.make_trainer(folder, "idefics3", rewards=[noisy_reward], **settings)
     return vzero.make_trainer(folder, "idefics3", teacher="self", teacher_decay=0.5, updates_per_batch=2, **settings)
 
 

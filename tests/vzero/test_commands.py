@@ -8,7 +8,7 @@ from polia import PoliaError, load_rows
 from polia.rollout.transformers_backend import TransformersRollout
 from polia.training.arguments import parse_settings
 from tests import tiny
-from tests.test_trainer import logged
+from tests.trainers import logged
 from vzero import VZeroConfig, VZeroTrainer
 from vzero.cli import main
 from vzero.commands import TrainInputs

@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText
 from polia import PoliaError
 from polia.demo.model import make_tokenizer
 from tests import reference, tiny
-from tests.test_trainer import Recorder, logged, record_samples
+from tests.trainers import Recorder, logged, record_samples
 from tests.vzero.test_teacher import whole_prompt
 from vzero import VZeroConfig, VZeroTrainer
 from vzero.teacher import AFTER_CROP, BEFORE_CROP
