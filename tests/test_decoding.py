@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from polia.rollout import linears, static_decoder, transformers_backend
 from polia.rollout.interface import Sampling
-from polia.rollout.step_attention import attend_and_append
 from polia.rollout.transformers_backend import TransformersRollout
+from polia_kernels.decode_attention import attend_and_append
 from tests import tiny
 from tests.reference import relative_error
 

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from polia.replay import gpu_layers, norm_kernels, replay
+from polia.replay import gpu_layers, replay
 from polia.replay.attention import TreeAttention
 from polia.replay.flash import can_flash
 from polia.replay.layout import Placement
 from polia.replay.plain import plain_replay
+from polia_kernels import rms_norm
 from tests import tiny
 from tests.reference import relative_error
 from tests.test_decoding import on_either_device
@@ -33,8 +34,8 @@ def result_and_gradients(function, inputs, parameters=()):
 def test_norms_and_patch_embeddings_equal_their_own_forward(family, device, monkeypatch):
     monkeypatch.setattr(gpu_layers, "_applies_to", lambda _: True)
     # Several tiles for each program, and a last one that is not full.
-    monkeypatch.setattr(norm_kernels, "_TILE", 64)
-    monkeypatch.setattr(norm_kernels, "_BACKWARD_PROGRAMS", 2)
+    monkeypatch.setattr(rms_norm, "_TILE", 64)
+    monkeypatch.setattr(rms_norm, "_BACKWARD_PROGRAMS", 2)
     model, _ = tiny.make_model(family, device)
     gpu_layers.speed_up_layers(model)
     replaced = {

@@ -56,7 +56,7 @@ def _normalize(layer: Any, inputs: Tensor, *gate: Tensor) -> Tensor:
     """One kernel for eight, and a half-precision result: each projection that reads it would round it anyway."""
     if not _applies_to(inputs):
         return type(layer).forward(layer, inputs, *gate)
-    from .norm_kernels import rms_norm
+    from polia_kernels.rms_norm import rms_norm
 
     eps_name, offset = _NORMS[type(layer).__name__]
     dtype = torch.get_autocast_dtype(inputs.device.type)

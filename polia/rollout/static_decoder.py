@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from polia_kernels.decode_attention import attend_and_append
+
 from ..replay.recurrence import Memory, continue_from
 from ..replay.tree import Segment
 from .decoders import next_states, prefill
 from .graphs import run_and_record
-from .step_attention import attend_and_append
 
 # The cache starts with room for this many tokens per rollout, and doubles: most end long before the limit.
 _FIRST_CAPACITY = 256
