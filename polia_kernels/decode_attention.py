@@ -41,19 +41,19 @@ def _read(
     return peak, total, weighted
 
 
-@triton.jit(do_not_specialize=["prompt_capacity", "own_capacity"])
+@triton.jit(do_not_specialize=["prompt_capacity", "rollout_capacity"])
 def _attend(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     outputs: tl.tensor,
-    prompt_pairs: tl.tensor,
+    prompt_kv_cache: tl.tensor,
     prompt_lengths: tl.tensor,
-    prompt_of_row: tl.tensor,
-    own_pairs: tl.tensor,
-    own_length: tl.tensor,
+    prompt_of_sequence: tl.tensor,
+    rollout_kv_cache: tl.tensor,
+    rollout_length: tl.tensor,
     prompt_capacity: tl.tensor,
-    own_capacity: tl.tensor,
+    rollout_capacity: tl.tensor,
     scaling: tl.tensor,
     KEY_HEADS: tl.constexpr,
     SHARING: tl.constexpr,
@@ -76,14 +76,14 @@ def _attend(
     total = tl.full((HEADS,), 1.0, tl.float32)
     weighted = tl.zeros((HEADS, COLUMNS), tl.float32) + new_value.to(tl.float32)
 
-    prompt = tl.load(prompt_of_row + row)
-    pairs = prompt_pairs + (prompt * prompt_capacity * 2 * KEY_HEADS + key_head) * SIZE
+    prompt = tl.load(prompt_of_sequence + row)
+    pairs = prompt_kv_cache + (prompt * prompt_capacity * 2 * KEY_HEADS + key_head) * SIZE
     length = tl.load(prompt_lengths + prompt)
     peak, total, weighted = _read(
         queries, pairs, length, scaling, peak, total, weighted, KEY_HEADS, SIZE, COLUMNS, KEYS
     )
-    pairs = own_pairs + (row * own_capacity * 2 * KEY_HEADS + key_head) * SIZE
-    length = tl.load(own_length)
+    pairs = rollout_kv_cache + (row * rollout_capacity * 2 * KEY_HEADS + key_head) * SIZE
+    length = tl.load(rollout_length)
     peak, total, weighted = _read(
         queries, pairs, length, scaling, peak, total, weighted, KEY_HEADS, SIZE, COLUMNS, KEYS
     )
@@ -100,13 +100,13 @@ def attend_and_append(
     value: Tensor,  # [N, key heads, D]
     scaling: float | None,
     *,
-    prompt_pairs: Tensor,  # [prompts, capacity, 2, key heads, D], contiguous: keys and values
+    prompt_kv_cache: Tensor,  # [prompts, capacity, 2, key heads, D], contiguous: keys and values
     prompt_lengths: Tensor,  # [prompts], int32
-    prompt_of_row: Tensor,  # [N], int64
-    own_pairs: Tensor,  # [N, capacity, 2, key heads, D], contiguous
-    own_length: Tensor,  # [], int32, below the capacity
+    prompt_of_sequence: Tensor,  # [N], int64
+    rollout_kv_cache: Tensor,  # [N, capacity, 2, key heads, D], contiguous
+    rollout_length: Tensor,  # [], int32, below the capacity
 ) -> Tensor:
-    """[N, heads, D]. Each row reads its prompt, its own tokens and the new one, which is stored at `own_length`."""
+    """[N, heads, D]. Each row reads its prompt, its own tokens and the new one, which is stored at `rollout_length`."""
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     rows, key_heads, size = key.shape
     sharing = query.shape[1] // key_heads
@@ -114,8 +114,18 @@ def attend_and_append(
     outputs = torch.empty_like(query)
     with torch.cuda.device_of(query):
         _attend[(rows, key_heads)](
-            *(query, key, value, outputs, prompt_pairs, prompt_lengths, prompt_of_row, own_pairs, own_length),
-            *(prompt_pairs.shape[1], own_pairs.shape[1], size**-0.5 if scaling is None else scaling),
+            *(
+                query,
+                key,
+                value,
+                outputs,
+                prompt_kv_cache,
+                prompt_lengths,
+                prompt_of_sequence,
+                rollout_kv_cache,
+                rollout_length,
+            ),
+            *(prompt_kv_cache.shape[1], rollout_kv_cache.shape[1], size**-0.5 if scaling is None else scaling),
             KEY_HEADS=key_heads,
             SHARING=sharing,
             SIZE=size,

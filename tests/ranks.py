@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from polia import WarmupConfig, WarmupTrainer
-from polia.models.sharding import whole
+from polia.models.sharding import full_tensor
 from tests import tiny, trainers
 from tests.vzero import test_trainer as vzero
 
@@ -81,7 +81,7 @@ def run(folder, name, case, resume=None, **changes):
     seen = {
         "completions": {group[0].prompt.row.question: [one.completion for one in group] for group in trainer.sampled},
         "gradients": trainer.recorder.gradients,
-        "weights": {name: whole(tensor) for name, tensor in trainer.model.state_dict().items()},
+        "weights": {name: full_tensor(tensor) for name, tensor in trainer.model.state_dict().items()},
         "micro_batches": micro_batches,
         "held": sum(getattr(weight, "_local_tensor", weight).numel() for weight in trainer.model.parameters()),
         "evaluation": trainer.evaluate(trainers.ROWS[:3]),

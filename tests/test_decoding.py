@@ -1,4 +1,4 @@
-"""What makes the transformers rollout fast: the static decoder, its kernel and graphs, and readied linear layers."""
+"""What makes the transformers rollout fast: the static decoder, its kernel and graphs, and prepacked linear layers."""
 
 import math
 from dataclasses import replace
@@ -59,24 +59,24 @@ def test_a_step_reads_its_prompt_and_its_own_tokens_only(key_heads, sharing, siz
     def draw(*shape):
         return torch.randn((*shape, size), device=device).to(dtype)
 
-    prompt_lengths, prompt_of_row, length = [70, 3], [1, 0, 0], 33
-    prompt_pairs, own_pairs = draw(2, 70, 2, key_heads), draw(3, 40, 2, key_heads)
-    prompt_pairs[1, 3:] = own_pairs[:, length:] = torch.nan
+    prompt_lengths, prompt_of_sequence, length = [70, 3], [1, 0, 0], 33
+    prompt_kv_cache, rollout_kv_cache = draw(2, 70, 2, key_heads), draw(3, 40, 2, key_heads)
+    prompt_kv_cache[1, 3:] = rollout_kv_cache[:, length:] = torch.nan
     query, new_pair = draw(3, key_heads * sharing), draw(3, 2, key_heads)
     outputs = attend_and_append(
         query,
         *new_pair.unbind(1),
         None,
-        prompt_pairs=prompt_pairs,
+        prompt_kv_cache=prompt_kv_cache,
         prompt_lengths=torch.tensor(prompt_lengths, dtype=torch.int32, device=device),
-        prompt_of_row=torch.tensor(prompt_of_row, device=device),
-        own_pairs=own_pairs,
-        own_length=torch.tensor(length, dtype=torch.int32, device=device),
+        prompt_of_sequence=torch.tensor(prompt_of_sequence, device=device),
+        rollout_kv_cache=rollout_kv_cache,
+        rollout_length=torch.tensor(length, dtype=torch.int32, device=device),
     )
-    assert torch.equal(own_pairs[:, length], new_pair)
-    assert own_pairs[:, length + 1 :].isnan().all()
-    for row, prompt in enumerate(prompt_of_row):
-        pairs = torch.cat([prompt_pairs[prompt, : prompt_lengths[prompt]], own_pairs[row, : length + 1]])
+    assert torch.equal(rollout_kv_cache[:, length], new_pair)
+    assert rollout_kv_cache[:, length + 1 :].isnan().all()
+    for row, prompt in enumerate(prompt_of_sequence):
+        pairs = torch.cat([prompt_kv_cache[prompt, : prompt_lengths[prompt]], rollout_kv_cache[row, : length + 1]])
         keys, values = pairs.double().repeat_interleave(sharing, dim=2).unbind(1)
         weights = (torch.einsum("hd,lhd->hl", query[row].double(), keys) / math.sqrt(size)).softmax(1)
         assert relative_error(outputs[row], torch.einsum("hl,lhd->hd", weights, values)) < tolerance
@@ -94,7 +94,7 @@ def test_the_static_decoder_stays_right_as_its_cache_grows_and_its_batch_shrinks
             shapes.add((len(self._prompt_of_slot), self._capacity))
 
     monkeypatch.setattr(static_decoder, "_FIRST_CAPACITY", 3)
-    monkeypatch.setattr(static_decoder, "_FREE_ROWS", 1)
+    monkeypatch.setattr(static_decoder, "_FREE_SEQUENCES", 1)
     monkeypatch.setattr(transformers_backend, "_decoders", lambda *arguments: [Watched(*arguments)])
     sampled, plain = sampled_and_plain_logprobs(*tiny.make_model(family, device), replace(SAMPLING, max_tokens=20))
     assert (sampled - plain).abs().max() < 1e-4
@@ -163,7 +163,7 @@ def test_steps_are_replayed_and_leave_no_memory_behind():
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_readied_linear_layers_follow_lora_and_are_put_back(autocast, monkeypatch):
+def test_prepacked_linear_layers_follow_lora_and_are_put_back(autocast, monkeypatch):
     monkeypatch.setattr(linears, "_SMALLEST_PACKED", 0)
     model, processor = tiny.make_model()
     with_lora(model)

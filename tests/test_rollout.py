@@ -97,7 +97,7 @@ def test_greedy_rollout_equals_generate(family, backend, place):
     setup = Setup(family, backend, place)
     groups = setup.generate(temperature=0, group_size=1, stop_ids=frozenset())
     for prompt, (completion,) in zip(setup.prompts, groups, strict=True):
-        inputs = {"input_ids": prompt.segment.token_ids[None], **prompt.segment.images, **prompt.segment.marks}
+        inputs = {"input_ids": prompt.segment.token_ids[None], **prompt.segment.images, **prompt.segment.token_type_ids}
         expected = setup.model.generate(
             **{name: value.to(place) for name, value in inputs.items()},
             min_new_tokens=14,
@@ -189,7 +189,7 @@ def disturb(module):
 def test_earlier_generation_leaves_no_position_offsets_behind(family):
     used, fresh = Setup(family), Setup(family)
     segment = used.prompts[0].segment
-    inputs = {"input_ids": segment.token_ids[None], **segment.images, **segment.marks}
+    inputs = {"input_ids": segment.token_ids[None], **segment.images, **segment.token_type_ids}
     used.model.generate(**inputs, max_new_tokens=2, do_sample=True, num_return_sequences=4)
     for prompt in reversed(used.prompts):
         trees = [prompt.segment.followed_by([[40, 41, 42]])]

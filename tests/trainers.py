@@ -11,7 +11,7 @@ from polia import (
     PoliaConfig,
     PoliaTrainer,
 )
-from polia.models.sharding import whole
+from polia.models.sharding import full_tensor
 from tests import reference, tiny
 
 # Single tokens that the model is nudged towards, so that even a random one writes boxes that match.
@@ -47,8 +47,8 @@ class Recorder(TrainerCallback):
         self.weights, self.gradients = [], []
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        self.weights.append({name: whole(tensor).clone() for name, tensor in model.state_dict().items()})
-        gradients = (whole(p * 0 if p.grad is None else p.grad).flatten() for p in model.parameters())
+        self.weights.append({name: full_tensor(tensor).clone() for name, tensor in model.state_dict().items()})
+        gradients = (full_tensor(p * 0 if p.grad is None else p.grad).flatten() for p in model.parameters())
         self.gradients.append(torch.cat(list(gradients)))
 
 

@@ -44,11 +44,11 @@ class Teacher:
         # The leaves come group by group, and within a group view by view.
         sizes = [sum(len(view.children) for view in tree.children) for tree in trees]
         groups = torch.arange(len(mask), device=device).split(sizes)
-        rows = torch.cat([leaves.view(len(trees[0].children), -1) for leaves in groups], dim=1)  # [views, B]
-        return TeacherScores(logprobs[rows], hidden[rows[0]])
+        by_view = torch.cat([leaves.view(len(trees[0].children), -1) for leaves in groups], dim=1)  # [views, B]
+        return TeacherScores(logprobs[by_view], hidden[by_view[0]])
 
     @torch.no_grad()
-    def follow(self, student: PreTrainedModel, decay: float) -> None:
+    def ema_update(self, student: PreTrainedModel, decay: float) -> None:
         for own, theirs in zip(self.model.parameters(), student.parameters(), strict=True):
             if theirs.requires_grad:
                 own.lerp_(theirs, 1 - decay)

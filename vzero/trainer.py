@@ -22,7 +22,7 @@ from polia.models import loading, vocabulary
 from polia.models.families import family_of
 from polia.models.fingerprint import fingerprint
 from polia.models.prompts import PromptEncoder
-from polia.models.sharding import whole
+from polia.models.sharding import full_tensor
 from polia.models.storage import restore_weights, save_weights
 from polia.replay.tree import Segment
 from polia.report.samples import Group
@@ -90,7 +90,7 @@ class VZeroTrainer(RolloutTrainer):
             raise PoliaError("negative has no effect, since every row brings its own negative crop")
 
         if args.teacher_decay is not None:
-            self.add_callback(_MovingAverage(self.teacher, args.teacher_decay))
+            self.add_callback(_EmaUpdate(self.teacher, args.teacher_decay))
 
     @cached_property
     def _teacher_encoder(self) -> PromptEncoder:
@@ -102,14 +102,14 @@ class VZeroTrainer(RolloutTrainer):
             settings = replace(settings, min_pixels=None, max_pixels=None)
         return PromptEncoder(copy.deepcopy(processor), config, settings, self.args.method_prompt)
 
-    def make_companions(self, policy: PreTrainedModel) -> list[PreTrainedModel]:
+    def make_aux_models(self, policy: PreTrainedModel) -> list[PreTrainedModel]:
         decay = self.args.teacher_decay
         self.teacher = self._copy_student(policy) if self._teacher_parts is None else self._load_teacher(policy)
-        self.companions["teacher"] = fingerprint(self.teacher.model) if decay is None else "moving average"
+        self.aux_models["teacher"] = fingerprint(self.teacher.model) if decay is None else "moving average"
         return [self.teacher.model]
 
     def _copy_student(self, student: PreTrainedModel) -> Teacher:
-        # A moving average takes steps that are too small for half precision.
+        # An EMA takes steps that are too small for half precision.
         dtype = self.args.compute_dtype if self.args.teacher_decay is None else torch.float32
         return Teacher(loading.frozen_copy(student, dtype), self.encoder, self.excluded_ids)
 
@@ -130,9 +130,9 @@ class VZeroTrainer(RolloutTrainer):
     def has_ratio(self) -> bool:
         return self.args.loss == "sampled"
 
-    def describe(self, rollouts: list[Rollout]) -> dict[str, list[float]]:
+    def rollout_metrics(self, rollouts: list[Rollout]) -> dict[str, list[float]]:
         # The student is not asked for boxes.
-        return {name: values for name, values in super().describe(rollouts).items() if name != "iou"}
+        return {name: values for name, values in super().rollout_metrics(rollouts).items() if name != "iou"}
 
     def check_training_row(self, row: Row, sizes: list[Size]) -> None:
         super().check_training_row(row, sizes)
@@ -149,18 +149,18 @@ class VZeroTrainer(RolloutTrainer):
                     crops = [make_views(row, self._negative, rng) for row in rows]
                     prompts = [self.teacher.prompt(row, own) for row, own in zip(rows, crops, strict=True)]
                 with self.meter.timing("teacher"):
-                    logprobs = self._consult(run, prompts, batch)
+                    logprobs = self._teacher_forward(run, prompts, batch)
                 with self.meter.timing("score"):
                     gate = batch.scores["gate"] = self._gate(logprobs, batch)
-                    batch.moving = (gate.sum(dim=1) if gate.dim() == 2 else gate).bool().tolist()
+                    batch.has_gradient = (gate.sum(dim=1) if gate.dim() == 2 else gate).bool().tolist()
                 self.snapshots.offer(self.state.global_step, self._shown_groups(batch, crops, logprobs))
         if self.args.loss == "exact":
             head = self.teacher.model.get_output_embeddings()
             self._teacher_head: dict[str, Any] = {
-                f"teacher_{name}": whole(weight) for name, weight in head.named_parameters()
+                f"teacher_{name}": full_tensor(weight) for name, weight in head.named_parameters()
             }
 
-    def _consult(self, run: Callable[..., Any], prompts: list[Segment], batch: Batch) -> Tensor:
+    def _teacher_forward(self, run: Callable[..., Any], prompts: list[Segment], batch: Batch) -> Tensor:
         """Returns the log-probs [views, B, T], and adds what the loss needs of the positive view to the scores."""
         model, shape = self.teacher.model, batch.mask.shape
         logprobs, exact = torch.zeros((self._views, *shape), device=batch.mask.device), self.args.loss == "exact"
@@ -169,11 +169,11 @@ class VZeroTrainer(RolloutTrainer):
             batch.scores["teacher_hidden"] = logprobs.new_zeros((*shape, size), dtype=self._teacher_dtype)
         else:
             batch.scores["teacher_logprobs"] = logprobs[0]
-        for piece in self.cut(model, prompts, batch.completions, self._views):
-            scores = run(partial(self.teacher.score, piece.trees))
-            piece.store(scores.logprobs.movedim(0, 2), logprobs.movedim(0, 2))
+        for micro_batch in self.split_micro_batches(model, prompts, batch.completions, self._views):
+            scores = run(partial(self.teacher.score, micro_batch.trees))
+            micro_batch.store(scores.logprobs.movedim(0, 2), logprobs.movedim(0, 2))
             if exact:
-                piece.store(scores.hidden, batch.scores["teacher_hidden"])
+                micro_batch.store(scores.hidden, batch.scores["teacher_hidden"])
         return logprobs
 
     @property
@@ -194,31 +194,31 @@ class VZeroTrainer(RolloutTrainer):
             positive, negative, mask, group_ids, alpha=args.alpha, gamma=args.gamma, per_token=per_token
         )
         weights = gate[mask if per_token else scored]
-        figures = {
+        metrics = {
             "evidence_score": evidence_scores(positive, negative, mask, gamma=args.gamma)[scored],
             "gate_spread": (weights - 1).abs(),
         }
-        for name, values in figures.items():
+        for name, values in metrics.items():
             self.meter.add(name, values.sum() / max(len(values), 1), len(values))
         return gate
 
     def _shown_groups(self, batch: Batch, crops: list[list[Image.Image]], logprobs: Tensor) -> Iterator[Group]:
         gate, mask, gated = batch.scores["gate"], batch.mask, self.args.gate != "off"
-        figures, token_values = {}, {"teacher less student": logprobs[0] - batch.sampler_logprobs}
+        metrics, token_values = {}, {"teacher less student": logprobs[0] - batch.sampler_logprobs}
         if gated:
             positive, negative = logprobs
-            figures, token_values = {"gate": gate}, {"gap": positive - negative}
+            metrics, token_values = {"gate": gate}, {"gap": positive - negative}
             if gate.dim() == 2:
-                figures, token_values["gate"] = {"mean gate": (gate * mask).sum(dim=1) / mask.sum(dim=1)}, gate
-            figures["evidence score"] = evidence_scores(positive, negative, mask, gamma=self.args.gamma)
+                metrics, token_values["gate"] = {"mean gate": (gate * mask).sum(dim=1) / mask.sum(dim=1)}, gate
+            metrics["evidence score"] = evidence_scores(positive, negative, mask, gamma=self.args.gamma)
         rows = iter(range(len(mask)))
         for group, own_crops in zip(batch.groups, crops, strict=True):
             samples = []
             for rollout, index in zip(group, rows, strict=False):
                 masked = self.is_masked(rollout)
-                own_figures = {name: math.nan if masked else float(x[index]) for name, x in figures.items()}
+                own_metrics = {name: math.nan if masked else float(x[index]) for name, x in metrics.items()}
                 own_values = {name: x[index].tolist() for name, x in token_values.items()}
-                samples.append(make_sample(rollout, self.encoder.vocabulary, own_figures, own_values, masked=masked))
+                samples.append(make_sample(rollout, self.encoder.vocabulary, own_metrics, own_values, masked=masked))
             row = group[0].prompt.row
             pictures = [*row_pictures(row), *map(make_picture, ("Positive crop", "Negative crop"), own_crops)]
             yield Group(row.question, None, pictures, _GAP_LEGEND if gated else _UNGATED_LEGEND, samples)
@@ -233,21 +233,21 @@ class VZeroTrainer(RolloutTrainer):
         output.metrics["reverse_kl"] = output.metrics.pop("kl")
         return output
 
-    def save_companions(self, checkpoint: Path) -> None:
-        super().save_companions(checkpoint)
+    def save_aux_models(self, checkpoint: Path) -> None:
+        super().save_aux_models(checkpoint)
         if self.args.teacher_decay is not None:
             save_weights(self.teacher.model, checkpoint / _TEACHER_FOLDER, write=self.args.should_save)
 
-    def load_companions(self, checkpoint: Path) -> None:
-        super().load_companions(checkpoint)
+    def load_aux_models(self, checkpoint: Path) -> None:
+        super().load_aux_models(checkpoint)
         if self.args.teacher_decay is not None:
             restore_weights(self.teacher.model, checkpoint / _TEACHER_FOLDER)
 
 
-class _MovingAverage(TrainerCallback):
+class _EmaUpdate(TrainerCallback):
     def __init__(self, teacher: Teacher, decay: float) -> None:
         self._teacher = teacher
         self._decay = decay
 
     def on_step_end(self, *_: Any, model: PreTrainedModel, **__: Any) -> None:
-        self._teacher.follow(model, self._decay)
+        self._teacher.ema_update(model, self._decay)

@@ -62,8 +62,8 @@ class VZeroTrainer(GroupTrainer):
 
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
         group_ids = torch.full((len(batch),), -1)
-        for group, rows in enumerate(self.groups(batch)):
-            group_ids[rows] = group
+        for group, rollouts in enumerate(self.groups(batch)):
+            group_ids[rollouts] = group
         batch = super()._compute_advantage(batch, metrics)
         data = self.fetch(batch, "prompts", "responses", "loss_mask", "teacher_logprobs")
         mask, settings = data["loss_mask"].to_padded_tensor(0).bool(), self._settings
@@ -73,9 +73,9 @@ class VZeroTrainer(GroupTrainer):
             inputs = views[..., 0], views[..., 1], mask
             options: dict[str, Any] = {"alpha": settings.alpha, "per_token": settings.gate == "token"}
             gate = evidence_gate(*inputs, group_ids, gamma=settings.gamma, **options).view(len(mask), -1)
-            figures = {
+            gate_metrics = {
                 "evidence_score": evidence_scores(*inputs, gamma=settings.gamma)[group_ids >= 0].tolist(),
                 "gate_spread": (gate - 1).abs()[mask[:, : gate.shape[1]]].tolist(),
             }
-            metrics.update(means("vzero", figures))
+            metrics.update(means("vzero", gate_metrics))
         return self.store(batch, data["loss_mask"], evidence_gate=gate.expand(mask.shape))

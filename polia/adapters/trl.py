@@ -45,7 +45,9 @@ class GRPOTrainer(trl.GRPOTrainer):
 
         self._loss_arguments: dict[str, Any] | None = None  # set while a forward is to compute the fused loss
         self._fused: LossOutput
-        models = [_inner(self.accelerator.unwrap_model(one)) for one in (self.model, self.ref_model) if one is not None]
+        models = [
+            _inner(self.accelerator.unwrap_model(model)) for model in (self.model, self.ref_model) if model is not None
+        ]
         if obstacle := head_obstacle(self, models[0]):
             logger.warning("polia's kernels lack %s, so TRL's own head and loss run.", obstacle)
         else:
@@ -115,9 +117,9 @@ class GRPOTrainer(trl.GRPOTrainer):
             rewards = torch.where(self._rewards.isnan().all(dim=1), torch.nan, totals).tolist()
             mode = "train" if self.model.training else "eval"
             size = self.num_generations if mode == "train" else self.num_generations_eval
-            bonus, figures = self._boxes(inputs, batch, rewards, size, self.accelerator.process_index)
+            bonus, metrics = self._boxes(inputs, batch, rewards, size, self.accelerator.process_index)
             batch["advantages"] = batch["advantages"][:, None] + bonus.to(batch["advantages"].device)
-            for name, value in figures.items():
+            for name, value in metrics.items():
                 self._metrics[mode][f"polia/{name}"].append(value)
         return batch
 

@@ -50,7 +50,7 @@ class BoxAdvantages:
     def __call__(
         self, rows: list[dict[str, Any]], batch: dict[str, Any], rewards: list[float], group_size: int, rank: int
     ) -> tuple[Tensor, dict[str, float]]:
-        """What to add to this rank's advantages, [B, T], and figures for the log. `rewards` are of all ranks."""
+        """What to add to this rank's advantages, [B, T], and metrics for the log. `rewards` are of all ranks."""
         token_ids, written = batch["completion_ids"], (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
         own = [
             read_written(self._prompt(row), ids, kept, self._vocabulary)
@@ -61,7 +61,7 @@ class BoxAdvantages:
         advantages = compute_advantages(groups, rewards, self._weights)
         # A span of another rank's, whose batch is padded to another length, may be cut short here.
         bonus = advantages.per_token(token_ids.shape[1]).split(len(own))[rank]
-        return bonus, {name: fmean(values) for name in _LOGGED if (values := advantages.figures[name])}
+        return bonus, {name: fmean(values) for name in _LOGGED if (values := advantages.metrics[name])}
 
     def _prompt(self, record: dict[str, Any]) -> Prompt:
         """Only what matching needs, since it is sent to every rank."""

@@ -40,6 +40,6 @@ def read_paths(text: str) -> list[Any]:
         return [quoted[1:-1] for quoted in re.findall(_QUOTED, text)]
     try:
         # One by one: NumPy prints no commas, and Python would join neighbouring strings.
-        return [(json.loads if one[0] == '"' else ast.literal_eval)(one) for one in re.findall(_QUOTED, text)]
+        return [(json.loads if quoted[0] == '"' else ast.literal_eval)(quoted) for quoted in re.findall(_QUOTED, text)]
     except (ValueError, SyntaxError):
         raise PoliaError(f"the list of images {text:.60} has a stray backslash; write paths with /") from None

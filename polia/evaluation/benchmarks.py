@@ -109,7 +109,7 @@ def _mme_sum(predictions: Sequence[Record]) -> float | None:
     """Each category earns up to 100 for its questions, and 100 for images with both of their questions right."""
     total, categories = 0.0, grouped(predictions, "category")
     for members in categories.values():
-        pairs = [[one["accuracy"] for one in pair] for pair in grouped(members, "pair").values()]
+        pairs = [[record["accuracy"] for record in pair] for pair in grouped(members, "pair").values()]
         if any(len(pair) != 2 for pair in pairs):
             return None
         total += 100 * fmean(fmean(pair) + min(pair) for pair in pairs)
@@ -117,13 +117,13 @@ def _mme_sum(predictions: Sequence[Record]) -> float | None:
 
 
 def _category_mean(predictions: Sequence[Record]) -> float | None:
-    means = [fmean(one["accuracy"] for one in members) for members in grouped(predictions, "category").values()]
+    means = [fmean(record["accuracy"] for record in members) for members in grouped(predictions, "category").values()]
     return 100 * fmean(means) if len(means) == 2 else None
 
 
 def _letter_or_judge(predictions: Sequence[Record]) -> float | None:
     scores: list[Any] = [
-        one["accuracy"] if one["reference"] in tuple("ABCD") else one.get("judge") for one in predictions
+        record["accuracy"] if record["reference"] in tuple("ABCD") else record.get("judge") for record in predictions
     ]
     return None if None in scores else 100 * fmean(scores)
 

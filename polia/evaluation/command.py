@@ -27,7 +27,7 @@ class EvalInputs(JudgeOptions):
     coco_images: str | None = option(None, "For vsr: a folder with COCO 2017's train2017 and val2017, or their images.")
 
     def sets(self) -> list[EvalSet]:
-        data, named = self.data or [], [one.partition("=")[::2] for one in self.benchmark or []]
+        data, named = self.data or [], [name.partition("=")[::2] for name in self.benchmark or []]
         benchmarks = [name for name, _ in named]
         if not data and not named:
             raise PoliaError("give --data or --benchmark")

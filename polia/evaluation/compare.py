@@ -21,17 +21,17 @@ def pair_rows(first: Sequence[Record], second: Sequence[Record]) -> list[Pair]:
 
     def keyed(predictions: Sequence[Record]) -> Iterator[tuple[tuple[str, int], Record]]:
         seen: Counter[str] = Counter()
-        for one in predictions:
-            key = json.dumps([one["id"], one.get("reference"), one.get("true_boxes")])
+        for prediction in predictions:
+            key = json.dumps([prediction["id"], prediction.get("reference"), prediction.get("true_boxes")])
             seen[key] += 1
-            yield (key, seen[key]), one
+            yield (key, seen[key]), prediction
 
     others = dict(keyed(second))
-    return [(one, others[key]) for key, one in keyed(first) if key in others]
+    return [(prediction, others[key]) for key, prediction in keyed(first) if key in others]
 
 
 def _scored(pairs: Sequence[Pair], metric: str) -> list[Pair]:
-    return [pair for pair in pairs if all(one.get(metric) is not None for one in pair)]
+    return [pair for pair in pairs if all(prediction.get(metric) is not None for prediction in pair)]
 
 
 def _change(pair: Pair, metric: str) -> float:
@@ -62,7 +62,7 @@ def _compare(name: str, folders: Sequence[Path]) -> list[Record]:
         print(
             f"Left out: {len(first) - len(pairs):,} rows only in the first, {len(second) - len(pairs):,} in the second."
         )
-    settings = [one["settings"] | {"judge_model": one.get("judge_model")} for one in (first_results, second_results)]
+    settings = [side["settings"] | {"judge_model": side.get("judge_model")} for side in (first_results, second_results)]
     if differing := [setting for setting, value in settings[0].items() if settings[1].get(setting) != value]:
         print(f"The two differ in {', '.join(differing)}.")
     changed = [pair for pair in pairs if any(_change(pair, metric) for metric in results.METRICS)]

@@ -72,7 +72,9 @@ class GreedyDecoder:
                     backend, sampling = started()
                     with out_of_memory_advice(lambda: "lower batch_size or max_pixels"):
                         pairs = zip(prompts, backend.generate(prompts, sampling), strict=True)
-                    yield from (read_rollout(prompt, one, self._encoder.vocabulary) for prompt, (one,) in pairs)
+                    yield from (
+                        read_rollout(prompt, completion, self._encoder.vocabulary) for prompt, (completion,) in pairs
+                    )
 
             yield answer
 

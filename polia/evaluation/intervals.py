@@ -54,6 +54,8 @@ def _variance_of_mean(values: Sequence[float], images: Sequence[Hashable]) -> tu
         by_image[image] += value - mean
 
     def variance(residuals: Sequence[float]) -> float:
-        return sum(one**2 for one in residuals) * len(residuals) / max(len(residuals) - 1, 1) / len(values) ** 2
+        return (
+            sum(residual**2 for residual in residuals) * len(residuals) / max(len(residuals) - 1, 1) / len(values) ** 2
+        )
 
     return max(variance(list(by_image.values())), variance([value - mean for value in values])), len(by_image)

@@ -72,7 +72,11 @@ def add_judge_scores(predictions: Sequence[Record], judge: Judge, folder: Path) 
     """Scores are saved as they come, so that none is paid for twice. A missing one is asked for again next time."""
     journal = Journal(folder / f"judge-{judge.identity}.jsonl", {"format": FORMAT, "job": "judge"}, _JUDGE_FIELDS)
     known = {record["case"]: record["score"] for record in journal.records}
-    cases = [(one, (one["question"], one["reference"], one["answer"])) for one in predictions if one["reference"]]
+    cases = [
+        (record, (record["question"], record["reference"], record["answer"]))
+        for record in predictions
+        if record["reference"]
+    ]
     waiting = list(dict.fromkeys(case for _, case in cases if _digest(case) not in known))
     with tqdm(desc="Judging", total=len(waiting), leave=False, delay=1) as bar:
         for start in range(0, len(waiting), _CASES_PER_SAVE):

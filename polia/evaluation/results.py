@@ -27,21 +27,24 @@ def summarise(predictions: Sequence[Record]) -> Record:
     categories = {name: members for name, members in grouped(predictions, "category").items() if name is not None}
     return summary | {
         "categories": {name: _estimates(categories[name]) for name in sorted(categories)},
-        "truncated": sum(one["truncated"] for one in predictions),
-        "no_answer": sum(not one["answer"] for one in predictions),
+        "truncated": sum(record["truncated"] for record in predictions),
+        "no_answer": sum(not record["answer"] for record in predictions),
         "wordy": sum(
-            one.get("accuracy") == 0 and len((one["answer"] or "").split()) > _SHORT_WORDS for one in predictions
+            record.get("accuracy") == 0 and len((record["answer"] or "").split()) > _SHORT_WORDS
+            for record in predictions
         ),
-        "no_boxes": sum(one.get("boxes") == [] for one in predictions),
-        "judge_missing": sum(one.get("judge", 0) is None for one in predictions),
+        "no_boxes": sum(record.get("boxes") == [] for record in predictions),
+        "judge_missing": sum(record.get("judge", 0) is None for record in predictions),
     }
 
 
 def _estimates(predictions: Sequence[Record]) -> Record:
     estimates: Record = {"rows": len(predictions)}
     for metric in METRICS:
-        if scored := [one for one in predictions if one.get(metric) is not None]:
-            estimates[metric] = mean_score([one[metric] for one in scored], [one["image"] for one in scored])._asdict()
+        if scored := [record for record in predictions if record.get(metric) is not None]:
+            estimates[metric] = mean_score(
+                [record[metric] for record in scored], [record["image"] for record in scored]
+            )._asdict()
     return estimates
 
 

@@ -85,24 +85,24 @@ def evaluate_sets(
     decoder = GreedyDecoder(model, model_config, encoder, config)
     settings = asdict(encoder.settings) | {"max_completion_length": config.max_completion_length}
     # Before the weights are loaded, so that a bad row is reported at once.
-    checked = [_check(one, encoder, config) for one in sets]
-    if any("true_boxes" in record for one in checked for record in one.records):
+    checked = [_check(eval_set, encoder, config) for eval_set in sets]
+    if any("true_boxes" in record for eval_set in checked for record in eval_set.records):
         # Raises if the frame was only our stand-in.
         replace(encoder.settings, box_frame=cast(Any, config.box_frame)).completed_for(model_config)
     with sole_writer(folder), decoder.running() as answer:
         job = {"format": results.FORMAT, "job": "eval", "model weights": loading.weights_digest(model)}
         journal = Journal(folder / PROGRESS_FILE, job | settings, OUTPUT_FIELDS)
-        for one, (name, rows, records, skipped) in zip(sets, checked, strict=True):
+        for eval_set, (name, rows, records, skipped) in zip(sets, checked, strict=True):
             outputs = _outputs(name, rows, [record["id"] for record in records], journal, answer, decoder.batch_size)
             thinking = bool(encoder.settings.thinking)
             predictions = [score(record, outputs[record["id"]], thinking=thinking) for record in records]
             if judge:
                 add_judge_scores(predictions, judge, folder)
             summary: Record = {"model": str(model), "settings": settings, "judge_model": judge and judge.model}
-            summary |= results.summarise(predictions) | {"rows_in_set": len(one.rows), "skipped": skipped}
-            if one.benchmark and one.benchmark.official:
-                title, compute = one.benchmark.official
-                summary["official"] = {title: compute(predictions) if len(rows) == len(one.rows) else None}
+            summary |= results.summarise(predictions) | {"rows_in_set": len(eval_set.rows), "skipped": skipped}
+            if eval_set.benchmark and eval_set.benchmark.official:
+                title, compute = eval_set.benchmark.official
+                summary["official"] = {title: compute(predictions) if len(rows) == len(eval_set.rows) else None}
             yield name, results.save(folder / name, summary, predictions)
 
 
@@ -110,7 +110,7 @@ def _make_encoder(model: str | Path, model_config: Any, processor: Any, config: 
     method = config.prompt or ("vzero" if loading.trained_with_vzero(model, model_config) else "polia")
     if config.prompt:  # it outranks what the model has saved, so that two models can be asked alike
         model_config.polia = {"box_frame": getattr(model_config, "polia", {}).get("box_frame")}
-    given = PromptSettings(**{one.name: getattr(config, one.name) for one in fields(PromptSettings)})
+    given = PromptSettings(**{field.name: getattr(config, field.name) for field in fields(PromptSettings)})
     # With no true boxes to compare with, any frame will do.
     defaults = replace(VZERO_PROMPT if method == "vzero" else PromptSettings(), box_frame="pixels")
     encoder = PromptEncoder(processor, model_config, given, defaults)
@@ -150,7 +150,7 @@ def _outputs(
     with tqdm(desc=f"Answering {name}", total=len(distinct), initial=done, leave=False, delay=1) as bar:
         for batch in waiting:
             rollouts = zip(batch, answer([rows[index] for _, index in batch]), strict=True)
-            written = {row_id: {"id": row_id} | describe_output(one) for (row_id, _), one in rollouts}
+            written = {row_id: {"id": row_id} | describe_output(rollout) for (row_id, _), rollout in rollouts}
             journal.add(list(written.values()))
             outputs |= written
             bar.update(len(batch))

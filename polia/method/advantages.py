@@ -20,7 +20,7 @@ class Weights(Protocol):
 class Advantages(NamedTuple):
     per_rollout: Tensor  # [B]
     spans: Spans  # the intrinsic advantage, weighted, on each box's tokens
-    figures: dict[str, list[float]]  # for the log
+    metrics: dict[str, list[float]]  # for the log
     matches: ObjectAdvantages
 
     def per_token(self, length: int) -> Tensor:
@@ -40,9 +40,9 @@ def compute_advantages(groups: Sequence[Sequence[Rollout]], rewards: Sequence[fl
     true_counts = [len(prompt.row.boxes) for prompt in prompts]
     reward = torch.tensor(rewards, dtype=torch.float64)
     matches = object_advantages(
-        torch.tensor([box for one in rollouts for box in one.boxes], dtype=torch.float64).view(-1, 4),
+        torch.tensor([box for rollout in rollouts for box in rollout.boxes], dtype=torch.float64).view(-1, 4),
         box_rollout,
-        torch.tensor([box for one in prompts for box in one.row.boxes], dtype=torch.float64).view(-1, 4),
+        torch.tensor([box for prompt in prompts for box in prompt.row.boxes], dtype=torch.float64).view(-1, 4),
         _owners(true_counts),
         torch.tensor([prompt.image_size for prompt in prompts]),
         reward,
@@ -55,21 +55,21 @@ def compute_advantages(groups: Sequence[Sequence[Rollout]], rewards: Sequence[fl
     unmatched = (written - matched) * (grounded[group_ids] & ~reward.isnan())
     per_rollout = config.extrinsic_weight * group_normalize(reward, group_ids) - config.unmatched_penalty * unmatched
 
-    bounds = torch.tensor([span for one in rollouts for span in one.spans], dtype=torch.int64).view(-1, 2)
+    bounds = torch.tensor([span for rollout in rollouts for span in rollout.spans], dtype=torch.int64).view(-1, 2)
     values = config.omega * matches.advantage
     live = values != 0
     spans = Spans(box_rollout[live], bounds[live, 0], bounds[live, 1], values[live])
 
-    moving = torch.cat([group_ids[per_rollout != 0], group_ids[spans.row]])
-    figures = {
+    has_gradient = torch.cat([group_ids[per_rollout != 0], group_ids[spans.row]])
+    metrics = {
         "boxes": written,
         "matched_boxes": matched[grounded[group_ids]],
         "object_groups": matches.object_groups[grounded],
         "extrinsic_advantage": per_rollout.abs(),
         "intrinsic_advantage": matches.advantage[matches.object >= 0].abs(),
-        "no_signal_share": torch.bincount(moving, minlength=len(groups)) == 0,
+        "no_signal_share": torch.bincount(has_gradient, minlength=len(groups)) == 0,
     }
-    return Advantages(per_rollout, spans, {name: values.tolist() for name, values in figures.items()}, matches)
+    return Advantages(per_rollout, spans, {name: values.tolist() for name, values in metrics.items()}, matches)
 
 
 def _owners(counts: list[int]) -> Tensor:

@@ -66,7 +66,7 @@ class PoliaTrainer(RolloutTrainer):
         self._silent_batches = 0
         super().__init__(model, args, train_dataset, eval_dataset, **options)
 
-    def make_companions(self, policy: PreTrainedModel) -> list[PreTrainedModel]:
+    def make_aux_models(self, policy: PreTrainedModel) -> list[PreTrainedModel]:
         self.reference: PreTrainedModel | None = None
         if not self.args.kl_coef or self.args.kl_target != "reference":
             return []
@@ -74,7 +74,7 @@ class PoliaTrainer(RolloutTrainer):
             self.reference = policy  # with its adapters off
             return []
         self.reference = frozen_copy(policy, self.args.compute_dtype)
-        self.companions["reference model"] = fingerprint(self.reference)
+        self.aux_models["reference model"] = fingerprint(self.reference)
         return [self.reference]
 
     def check_training_row(self, row: Row, sizes: list[Size]) -> None:
@@ -84,19 +84,19 @@ class PoliaTrainer(RolloutTrainer):
 
     def score(self, batches: list[Batch]) -> None:
         with self.meter.timing("score"):
-            rewards = self._reward([one for batch in batches for group in batch.groups for one in group])
+            rewards = self._reward([rollout for batch in batches for group in batch.groups for rollout in group])
             remaining, silent = iter(rewards), True
             for batch in batches:
                 own_rewards = list(islice(remaining, len(batch.mask)))
                 advantages = compute_advantages(batch.groups, [one["reward"] for one in own_rewards], self.args)
                 self.snapshots.offer(self.state.global_step, self._shown_groups(batch, own_rewards, advantages))
-                per_rollout, spans, figures, _ = advantages
+                per_rollout, spans, metrics, _ = advantages
                 device = batch.mask.device
                 batch.scores = {"advantages": per_rollout.to(device), "spans": Spans(*(x.to(device) for x in spans))}
                 if not self.args.kl_coef:
-                    batch.moving = (per_rollout != 0).index_fill_(0, spans.row, True).tolist()
-                self.meter.add_all(figures)
-                silent &= all(figures["no_signal_share"])
+                    batch.has_gradient = (per_rollout != 0).index_fill_(0, spans.row, True).tolist()
+                self.meter.add_all(metrics)
+                silent &= all(metrics["no_signal_share"])
             self._watch_signal(silent, [one["reward"] for one in rewards])
         if self.reference is not None:
             with self.meter.timing("reference"), adapters_off(self.model) if self.args.lora_rank else nullcontext():
@@ -106,12 +106,14 @@ class PoliaTrainer(RolloutTrainer):
         """Each rollout's total as "reward", and its terms."""
         if not rollouts:
             return []
-        totals, terms = self._rewards([one.text for one in rollouts], [one.prompt.row for one in rollouts])
+        totals, terms = self._rewards(
+            [rollout.text for rollout in rollouts], [rollout.prompt.row for rollout in rollouts]
+        )
         terms = {f"reward/{name}": scores for name, scores in terms.items()}
         self.meter.add_all({**terms, "reward": totals, "missing_reward_share": map(math.isnan, totals)})
         return [
-            {"reward": math.nan if self.is_masked(one) else totals[i]} | {name: terms[name][i] for name in terms}
-            for i, one in enumerate(rollouts)
+            {"reward": math.nan if self.is_masked(rollout) else totals[i]} | {name: terms[name][i] for name in terms}
+            for i, rollout in enumerate(rollouts)
         ]
 
     def _shown_groups(self, batch: Batch, rewards: list[dict[str, float]], advantages: Advantages) -> Iterator[Group]:
@@ -133,9 +135,9 @@ class PoliaTrainer(RolloutTrainer):
                         WrittenBox(corners(box, prompt.image_size), match - first_object if own else None, own)
                     )
                 reward, extrinsic = next(scores)
-                figures = {"reward": reward["reward"], "extrinsic advantage": extrinsic} | reward
+                metrics = {"reward": reward["reward"], "extrinsic advantage": extrinsic} | reward
                 token_values, masked = {"intrinsic advantage": values}, self.is_masked(rollout)
-                sample = make_sample(rollout, self.encoder.vocabulary, figures, token_values, masked=masked)
+                sample = make_sample(rollout, self.encoder.vocabulary, metrics, token_values, masked=masked)
                 samples.append(replace(sample, boxes=boxes))
             yield Group(prompt.row.question, prompt.row.answer, row_pictures(prompt.row), _LEGEND, samples)
             first_object += len(prompt.row.boxes)

@@ -50,8 +50,10 @@ class WarmupTrainer(BaseTrainer):
         for prompts in self.take_prompts(prompt_batches, count):
             examples = [self.example(prompt) for prompt in prompts]
             targets = [self._target(text) for _, text in examples]
-            pieces = self.cut(self.model, [segment for segment, _ in examples], [[target] for target in targets])
-            losses += [partial(self._loss, piece.trees) for piece in pieces]
+            micro_batches = self.split_micro_batches(
+                self.model, [segment for segment, _ in examples], [[target] for target in targets]
+            )
+            losses += [partial(self._loss, micro_batch.trees) for micro_batch in micro_batches]
             tokens += sum(map(len, targets))
         return losses, tokens
 
@@ -66,7 +68,7 @@ class WarmupTrainer(BaseTrainer):
     def _loss(self, trees: list[Segment], denominator: Tensor) -> Tensor:
         token_ids, mask = (tensor.to(self.args.device) for tensor in completion_tokens(trees))
         head = self.model.get_output_embeddings()
-        # With an advantage of 1 the policy loss has the cross-entropy's gradient, at three passes for four.
+        # With an advantage of 1 the policy loss has the cross-entropy's gradient, in 3 GEMMs instead of 4.
         output = linear_policy_loss(
             replay(self.model, trees),
             head.weight,

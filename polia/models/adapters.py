@@ -18,7 +18,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from ..errors import PoliaError
 from .fingerprint import fingerprint
-from .sharding import whole
+from .sharding import full_tensor
 
 _NAME = "default"
 _PREFIX = "base_model.model."  # of every key in peft's files
@@ -70,12 +70,12 @@ def merged_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
         owner, found, rest = name.partition(".base_layer.")
         if found and rest == "weight":
             layer = model.get_submodule(owner)
-            down, up = whole(layer.lora_A[_NAME].weight), whole(layer.lora_B[_NAME].weight)
+            down, up = full_tensor(layer.lora_A[_NAME].weight), full_tensor(layer.lora_B[_NAME].weight)
             with torch.autocast(down.device.type, enabled=False):
-                merged = torch.addmm(whole(tensor).float(), up, down, alpha=layer.scaling[_NAME])
+                merged = torch.addmm(full_tensor(tensor).float(), up, down, alpha=layer.scaling[_NAME])
             yield f"{owner}.{rest}", merged
         elif ".lora_" not in name:
-            yield name.replace(".base_layer.", "."), whole(tensor)
+            yield name.replace(".base_layer.", "."), full_tensor(tensor)
 
 
 def save_adapters(model: PreTrainedModel, state: Mapping[str, Tensor], folder: Path) -> None:

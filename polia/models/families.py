@@ -33,7 +33,7 @@ def _limit_tiles(image_processor: Any, min_pixels: int | None, max_pixels: int) 
 class Family:
     box_frame: BoxFrame | None = None
     limit_pixels: Callable[[Any, int | None, int], None] | None = None
-    # Set only where a test shows that a packed row gives plain replay's gradients.
+    # Set only where a test shows that a packed sequence gives plain replay's gradients.
     packs: bool = False
     # Positions have three axes (time, height, width) rather than one.
     grid_positions: bool = False
@@ -64,7 +64,7 @@ def family_of(config: PreTrainedConfig) -> Family:
 
 
 def can_pack(config: PreTrainedConfig) -> bool:
-    """A packed row knows full causal attention and Qwen3.5's linear attention, but no sliding window."""
+    """A packed sequence knows full causal attention and Qwen3.5's linear attention, but no sliding window."""
     text = config.get_text_config()
     layers = set(getattr(text, "layer_types", None) or ())
     windowed = not layers and getattr(text, "sliding_window", None) is not None

@@ -208,8 +208,8 @@ class PromptEncoder:
         )
         token_ids = inputs.pop("input_ids")
         inputs.pop("attention_mask", None)
-        marks = {name: inputs.pop(name) for name in list(inputs) if name.endswith(("type_ids", "cross_attention_mask"))}
-        return Segment(token_ids[0], dict(inputs), marks)
+        types = {name: inputs.pop(name) for name in list(inputs) if name.endswith(("type_ids", "cross_attention_mask"))}
+        return Segment(token_ids[0], dict(inputs), types)
 
     def _has_start_token(self, text: str) -> bool:
         start_token = self.processor.tokenizer.bos_token

@@ -82,7 +82,7 @@ def lockstep(model: PreTrainedModel, idle: Callable[[], object]) -> Iterator[Cal
             run_gathered(model, idle)
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """Detached. Every rank must ask for the same tensors in the same order."""
     return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
@@ -94,7 +94,7 @@ def placed_like(own: Tensor, full: Tensor) -> Tensor:
     return distribute_tensor(full, own.device_mesh, own.placements, src_data_rank=None)
 
 
-class WholeCopy:
+class UnshardedCopy:
     """An unsharded copy that holds weights only while it is in use. Make it before the model is sharded."""
 
     def __init__(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
@@ -105,7 +105,7 @@ class WholeCopy:
     @contextmanager
     def filled(self) -> Iterator[PreTrainedModel]:
         for own, theirs in zip(self._copy.parameters(), self._source.parameters(), strict=True):
-            own.data = whole(theirs.detach().to(self._dtype))
+            own.data = full_tensor(theirs.detach().to(self._dtype))
         yield self._copy
         for own in self._copy.parameters():
             own.data = own.new_empty(0)

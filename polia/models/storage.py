@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from ..errors import PoliaError
 from . import adapters
 from .loading import load_model
-from .sharding import placed_like, whole
+from .sharding import full_tensor, placed_like
 
 
 def _stored_state(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -20,7 +20,7 @@ def _stored_state(model: PreTrainedModel) -> dict[str, Tensor]:
 
 def save_weights(model: PreTrainedModel, folder: Path, *, write: bool) -> None:
     """Every rank calls this, and one writes."""
-    gathered = ((name, whole(tensor)) for name, tensor in _stored_state(model).items())
+    gathered = ((name, full_tensor(tensor)) for name, tensor in _stored_state(model).items())
     state = {name: tensor.cpu() for name, tensor in gathered if write}
     if write and adapters.has_adapters(model):
         adapters.save_adapters(model, state, folder)

@@ -1,4 +1,4 @@
-"""Attention over a packed row, at a cost that follows the tree rather than the row's length squared."""
+"""Attention over a packed sequence, at a cost that follows the tree rather than the sequence's length squared."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from .flash import FlashTreeAttention, as_rows, can_flash
+from .flash import FlashTreeAttention, can_flash, tokens_first
 from .layout import Placement, by_size, gather_rows
 from .recurrence import Recur, hook_recurrent_layers
 
@@ -48,7 +48,7 @@ def forward_with(model: PreTrainedModel, attend: Attend, recur: Recur, **inputs:
     """
     if model.config.get_text_config()._attn_implementation != _NAME:
         model.set_attn_implementation({"text_config": _NAME})
-    # Any 4-D mask keeps transformers from building its own, of the row's length squared.
+    # Any 4-D mask keeps transformers from building its own, of the sequence's length squared.
     unused_mask = torch.ones((1, 1, 1, 1), dtype=torch.bool, device=model.device)
     hooks = {"polia_attend": attend} | hook_recurrent_layers(model, recur)
     outputs = model.base_model(**inputs, **hooks, attention_mask=unused_mask, use_cache=False)
@@ -92,24 +92,26 @@ class MaskedTreeAttention:
         self._masks: dict[tuple[int, torch.dtype], Tensor] = {}
         query_index: list[Tensor] = []
         key_index: list[Tensor] = []
-        output_index = torch.empty(sum(len(one.own) for one in placements), dtype=torch.int64)
-        row = torch.arange(len(output_index))
+        output_index = torch.empty(sum(len(segment.own) for segment in placements), dtype=torch.int64)
+        tokens = torch.arange(len(output_index))
         offset = 0
-        for members in by_size([one for one in placements if one.own]):
-            queries = max(len(one.own) for one in members)
+        for members in by_size([segment for segment in placements if segment.own]):
+            queries = max(len(segment.own) for segment in members)
             keys, contexts = queries, None
             if members[0].ancestors:
-                keys = -(-max(one.context + len(one.own) for one in members) // KEY_ALIGNMENT) * KEY_ALIGNMENT
-                lengths = [one.context for one in members]
+                keys = (
+                    -(-max(segment.context + len(segment.own) for segment in members) // KEY_ALIGNMENT) * KEY_ALIGNMENT
+                )
+                lengths = [segment.context for segment in members]
                 contexts = torch.tensor(lengths[:1] if len(set(lengths)) == 1 else lengths, device=device)
             self._buckets.append(_Bucket(len(members), queries, keys, contexts))
-            for one in members:
+            for segment in members:
                 # Padding comes last, where no real query can see it, so it may point at any token.
-                own = row[one.own.start : one.own.stop]
-                query_index += [own, row[: queries - len(own)]]
-                key_index += [row[part.start : part.stop] for part in one.ancestors]
-                key_index += [own, row.new_zeros(keys - one.context - len(own))]
-                output_index[one.own.start : one.own.stop] = row[: len(own)] + offset
+                own = tokens[segment.own.start : segment.own.stop]
+                query_index += [own, tokens[: queries - len(own)]]
+                key_index += [tokens[part.start : part.stop] for part in segment.ancestors]
+                key_index += [own, tokens.new_zeros(keys - segment.context - len(own))]
+                output_index[segment.own.start : segment.own.stop] = tokens[: len(own)] + offset
                 offset += queries
         self._query_index = torch.cat(query_index).to(device)
         self._key_index = torch.cat(key_index).to(device)
@@ -127,7 +129,7 @@ class MaskedTreeAttention:
     def _split(self, states: Tensor, index: Tensor, lengths: list[int]) -> list[Tensor]:
         """[1, heads, L, D] -> one [segments, heads, length, D] for each bucket."""
         shapes = [(bucket.segments, length) for bucket, length in zip(self._buckets, lengths, strict=True)]
-        parts = gather_rows(as_rows(states), index).split([n * length for n, length in shapes])
+        parts = gather_rows(tokens_first(states), index).split([n * length for n, length in shapes])
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
 
     def _mask(self, number: int, dtype: torch.dtype) -> Tensor | None:

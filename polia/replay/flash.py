@@ -30,7 +30,7 @@ def can_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True))
 
 
-def as_rows(states: Tensor) -> Tensor:
+def tokens_first(states: Tensor) -> Tensor:
     """[1, heads, L, D] -> [L, heads, D]."""
     return states.squeeze(0).transpose(0, 1)
 
@@ -49,10 +49,12 @@ class FlashTreeAttention:
     """Each segment is one sequence, whose keys are its ancestors' and its own. There is no mask and no padding."""
 
     def __init__(self, placements: Sequence[Placement], device: torch.device) -> None:
-        placements = [one for one in placements if one.own]
-        self._queries = Lengths.of([len(one.own) for one in placements], device)
-        self._keys = Lengths.of([one.context + len(one.own) for one in placements], device)
-        parts = [torch.arange(part.start, part.stop) for one in placements for part in (*one.ancestors, one.own)]
+        placements = [segment for segment in placements if segment.own]
+        self._queries = Lengths.of([len(segment.own) for segment in placements], device)
+        self._keys = Lengths.of([segment.context + len(segment.own) for segment in placements], device)
+        parts = [
+            torch.arange(part.start, part.stop) for segment in placements for part in (*segment.ancestors, segment.own)
+        ]
         self._key_index = torch.cat(parts).to(device)
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
@@ -62,5 +64,7 @@ class FlashTreeAttention:
         return checkpoint(self._attend, query, key, value, scaling, use_reentrant=False, preserve_rng_state=False)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
-        keys, values = gather_rows(torch.stack([as_rows(key), as_rows(value)], dim=1), self._key_index).unbind(1)
-        return flash(as_rows(query), keys, values, self._queries, self._keys, scaling, causal=True)[None]
+        keys, values = gather_rows(
+            torch.stack([tokens_first(key), tokens_first(value)], dim=1), self._key_index
+        ).unbind(1)
+        return flash(tokens_first(query), keys, values, self._queries, self._keys, scaling, causal=True)[None]

@@ -66,7 +66,7 @@ def _normalize(layer: Any, inputs: Tensor, *gate: Tensor) -> Tensor:
 
 
 def _embed_patches(layer: nn.Conv3d, patches: Tensor) -> Tensor:
-    """A convolution whose kernel covers its input is a matrix product, and that needs no plan for each new shape."""
+    """A convolution whose kernel covers its input is a GEMM, and that needs no plan for each new shape."""
     if not _applies_to(patches) or patches.shape[2:] != layer.kernel_size:
         return nn.Conv3d.forward(layer, patches)
     return linear(patches.flatten(1), layer.weight.flatten(1), layer.bias)[..., None, None, None]

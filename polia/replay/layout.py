@@ -1,4 +1,4 @@
-"""Where segments lie in a packed row, and how they are batched."""
+"""Where segments lie in a packed sequence, and how they are batched."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ def gather_rows(rows: Tensor, index: Tensor) -> Tensor:
 
 
 class Placement(NamedTuple):
-    """Where a segment lies in the packed row."""
+    """Where a segment lies in the packed sequence."""
 
     own: range
     ancestors: tuple[range, ...]
@@ -27,13 +27,13 @@ def by_size(placements: Sequence[Placement]) -> list[list[Placement]]:
     """Longest first, in buckets where padding at most doubles the work. Roots get buckets of their own."""
     buckets: list[list[Placement]] = []
     work = keys = 0
-    for one in sorted(placements, key=lambda one: (bool(one.ancestors), -len(one.own))):
-        own_keys = one.context + len(one.own)
-        work, keys = work + len(one.own) * own_keys, max(keys, own_keys)
-        last = buckets[-1] if buckets and bool(buckets[-1][0].ancestors) == bool(one.ancestors) else None
+    for segment in sorted(placements, key=lambda segment: (bool(segment.ancestors), -len(segment.own))):
+        own_keys = segment.context + len(segment.own)
+        work, keys = work + len(segment.own) * own_keys, max(keys, own_keys)
+        last = buckets[-1] if buckets and bool(buckets[-1][0].ancestors) == bool(segment.ancestors) else None
         if last and (len(last) + 1) * len(last[0].own) * keys <= 2 * work:
-            last.append(one)
+            last.append(segment)
         else:
-            buckets.append([one])
-            work, keys = len(one.own) * own_keys, own_keys
+            buckets.append([segment])
+            work, keys = len(segment.own) * own_keys, own_keys
     return buckets

@@ -1,4 +1,4 @@
-"""Lays whole trees out as one row, so that each image and each shared segment runs once."""
+"""Lays whole trees out as one sequence, so that each image and each shared segment runs once."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,7 +17,7 @@ from .recurrence import Recur, TreeRecurrence
 from .tree import Segment, join_images
 
 
-class PackedRow:
+class PackedSequence:
     """Segments in depth-first order. A segment's positions continue from its parent's."""
 
     def __init__(self, model: PreTrainedModel, trees: Sequence[Segment]) -> None:
@@ -57,13 +57,13 @@ class PackedRow:
             return text_positions(self._model, torch.arange(len(token_ids))[None]), len(token_ids)
         positions, _ = self._model.base_model.get_rope_index(
             token_ids[None],
-            mm_token_type_ids=segment.marks["mm_token_type_ids"],
+            mm_token_type_ids=segment.token_type_ids["mm_token_type_ids"],
             image_grid_thw=segment.images["image_grid_thw"],
         )
         return positions, int(positions.max()) + 1
 
     def run(self, attend: Attend | None = None, recur: Recur | None = None) -> Tensor:
-        """The row's last hidden states, [L, H]."""
+        """The sequence's last hidden states, [L, H]."""
         device = self._model.device
         if device.type == "cuda":
             speed_up_layers(self._model)
@@ -92,5 +92,5 @@ def text_positions(model: PreTrainedModel, positions: Tensor) -> Tensor:
 
 
 def packed_replay(model: PreTrainedModel, trees: Sequence[Segment]) -> Tensor:
-    row = PackedRow(model, trees)
-    return gather_rows(row.run(), pad_sequence(row.predictors, batch_first=True).to(model.device))
+    packed = PackedSequence(model, trees)
+    return gather_rows(packed.run(), pad_sequence(packed.predictors, batch_first=True).to(model.device))

@@ -1,4 +1,4 @@
-"""Qwen3.5's linear attention over a packed row.
+"""Qwen3.5's linear attention over a packed sequence.
 
 These layers ignore any mask: each carries a short convolution window and a recurrent state from token to token.
 So each segment is run from a copy of what its parent left behind.
@@ -25,8 +25,8 @@ from .layout import Placement, by_size, gather_rows
 Recur = Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]
 
 
-class Memory(NamedTuple):
-    recent: Tensor  # [n, kernel - 1, C]: the convolution's last inputs
+class RecurrentState(NamedTuple):
+    conv_inputs: Tensor  # [n, kernel - 1, C]: the convolution's last inputs
     state: Tensor  # [n, heads, key size, value size], fp32
 
 
@@ -72,19 +72,19 @@ def _convolve(layer: Any, window: Tensor, length: int) -> Tensor:
 
 
 def continue_from(
-    memory: Memory, layer: Any, mixed: Tensor, decay: Tensor, beta: Tensor, lengths: Tensor | None = None
-) -> tuple[Tensor, Memory]:
-    """Runs n sequences [n, T, *] on from their memory. Past its length, a sequence's decay and beta must be 0."""
-    window = torch.cat([memory.recent, mixed], dim=1)
-    kept, length = memory.recent.shape[1], mixed.shape[1]
+    start: RecurrentState, layer: Any, mixed: Tensor, decay: Tensor, beta: Tensor, lengths: Tensor | None = None
+) -> tuple[Tensor, RecurrentState]:
+    """Runs n sequences [n, T, *] on from their state. Past its length, a sequence's decay and beta must be 0."""
+    window = torch.cat([start.conv_inputs, mixed], dim=1)
+    history, length = start.conv_inputs.shape[1], mixed.shape[1]
     if lengths is None:
-        recent = window[:, length:]
+        conv_inputs = window[:, length:]
     else:
-        last = lengths[:, None] + torch.arange(kept, device=lengths.device)
-        recent = window.take_along_dim(last[..., None], dim=1)
+        last = lengths[:, None] + torch.arange(history, device=lengths.device)
+        conv_inputs = window.take_along_dim(last[..., None], dim=1)
     parts = _convolve(layer, window, length).split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
-    sharing = layer.num_v_heads // layer.num_k_heads
-    query, key = (part.unflatten(-1, (-1, layer.head_k_dim)).repeat_interleave(sharing, dim=2) for part in parts[:2])
+    gqa_group = layer.num_v_heads // layer.num_k_heads
+    query, key = (part.unflatten(-1, (-1, layer.head_k_dim)).repeat_interleave(gqa_group, dim=2) for part in parts[:2])
 
     # Despite their names, these run flash-linear-attention's kernels where that package is installed.
     rules = import_module(type(layer).__module__)
@@ -94,73 +94,75 @@ def continue_from(
         *(query, key, parts[2].unflatten(-1, (-1, layer.head_v_dim))),
         g=decay,
         beta=beta,
-        initial_state=memory.state,
+        initial_state=start.state,
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
     )
-    return outputs, Memory(recent, state)
+    return outputs, RecurrentState(conv_inputs, state)
 
 
 class _Batch(NamedTuple):
-    places: Tensor  # [n, T] in the row; padding points at token 0
+    places: Tensor  # [n, T] in the sequence; padding points at token 0
     real: Tensor  # [n, T, 1] bool
     lengths: Tensor  # [n]
-    parents: Tensor  # [n] into the memories so far, of which the first is empty
-    remembered: Tensor  # which of the n have memories that are needed later
+    parents: Tensor  # [n] into the states so far, of which the first is empty
+    kept: Tensor  # which of the n have states that are needed later
 
 
 class TreeRecurrence:
     """Runs the tree level by level, segments of similar length as one padded batch."""
 
     def __init__(self, placements: Sequence[Placement], device: torch.device) -> None:
-        self._placements = [one for one in placements if one.own]
+        self._placements = [segment for segment in placements if segment.own]
         self._device = device
 
     @cached_property
     def _plan(self) -> tuple[list[_Batch], Tensor, Tensor]:
-        """The batches, where each token of the row lies in their outputs, and each root's memory."""
-        roots = [one.own for one in self._placements if not one.ancestors]
-        needed = {*roots, *(one.ancestors[-1] for one in self._placements if one.ancestors)}
-        memory_of: dict[range, int] = {}
+        """The batches, where each token of the sequence lies in their outputs, and each root's state."""
+        roots = [segment.own for segment in self._placements if not segment.ancestors]
+        needed = {*roots, *(segment.ancestors[-1] for segment in self._placements if segment.ancestors)}
+        state_of: dict[range, int] = {}
         batches = []
-        by_depth = sorted(self._placements, key=lambda one: len(one.ancestors))
-        for _, level in groupby(by_depth, key=lambda one: len(one.ancestors)):
+        by_depth = sorted(self._placements, key=lambda segment: len(segment.ancestors))
+        for _, level in groupby(by_depth, key=lambda segment: len(segment.ancestors)):
             for members in by_size(list(level)):
-                places = pad_sequence([torch.arange(one.own.start, one.own.stop) for one in members], batch_first=True)
-                lengths = torch.tensor([len(one.own) for one in members])
+                places = pad_sequence(
+                    [torch.arange(segment.own.start, segment.own.stop) for segment in members], batch_first=True
+                )
+                lengths = torch.tensor([len(segment.own) for segment in members])
                 real = torch.arange(places.shape[1]) < lengths[:, None]
-                parents = torch.tensor([memory_of[one.ancestors[-1]] if one.ancestors else 0 for one in members])
-                remembered = [index for index, one in enumerate(members) if one.own in needed]
-                for index in remembered:
-                    memory_of[members[index].own] = len(memory_of) + 1
-                batches.append(_Batch(places, real[..., None], lengths, parents, torch.tensor(remembered).long()))
+                parents = torch.tensor(
+                    [state_of[segment.ancestors[-1]] if segment.ancestors else 0 for segment in members]
+                )
+                kept = [index for index, segment in enumerate(members) if segment.own in needed]
+                for index in kept:
+                    state_of[members[index].own] = len(state_of) + 1
+                batches.append(_Batch(places, real[..., None], lengths, parents, torch.tensor(kept).long()))
         slots = torch.cat([batch.real.flatten() for batch in batches]).nonzero()[:, 0]
         order = slots[torch.cat([batch.places.flatten() for batch in batches])[slots].argsort()]
         return (
             [_Batch(*(part.to(self._device) for part in batch)) for batch in batches],
             order.to(self._device),
-            torch.tensor([memory_of[root] for root in roots], device=self._device),
+            torch.tensor([state_of[root] for root in roots], device=self._device),
         )
 
     def __call__(self, layer: nn.Module, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         return self.run(layer, mixed, decay, beta)[0]
 
-    def run(self, layer: Any, mixed: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, Memory]:
-        """The row's outputs, and what each root left behind."""
+    def run(self, layer: Any, mixed: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, RecurrentState]:
+        """The sequence's outputs, and what each root left behind."""
         batches, order, roots = self._plan
-        memories = Memory(
+        states = RecurrentState(
             mixed.new_zeros((1, layer.conv_kernel_size - 1, mixed.shape[1])),
             decay.new_zeros((1, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)),
         )
         outputs = []
         for batch in batches:
-            start = Memory(*(gather_rows(part, batch.parents) for part in memories))
+            start = RecurrentState(*(gather_rows(part, batch.parents) for part in states))
             own_decay, own_beta = (gather_rows(values, batch.places) * batch.real for values in (decay, beta))
             own, left = continue_from(
                 start, layer, gather_rows(mixed, batch.places), own_decay, own_beta, batch.lengths
             )
             outputs.append(own.flatten(0, 1))
-            memories = Memory(
-                *(torch.cat([old, new[batch.remembered]]) for old, new in zip(memories, left, strict=True))
-            )
-        return torch.cat(outputs).index_select(0, order), Memory(*(part[roots] for part in memories))
+            states = RecurrentState(*(torch.cat([old, new[batch.kept]]) for old, new in zip(states, left, strict=True)))
+        return torch.cat(outputs).index_select(0, order), RecurrentState(*(part[roots] for part in states))

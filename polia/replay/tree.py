@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 class Segment:
     token_ids: Tensor  # [L], on the CPU
     images: Mapping[str, Tensor] = field(default_factory=dict)  # the processor's tensors for its images
-    marks: Mapping[str, Tensor] = field(default_factory=dict)  # its per-token tensors, each [1, L, ...]
+    token_type_ids: Mapping[str, Tensor] = field(default_factory=dict)  # its per-token tensors, each [1, L, ...]
     children: tuple["Segment", ...] = ()
 
     def followed_by(self, completions: Iterable[Sequence[int]]) -> "Segment":
@@ -28,7 +28,7 @@ Path = tuple[Segment, ...]  # from a root down to one segment
 
 
 def leaf_paths(trees: Iterable[Segment], above: Path = ()) -> Iterator[Path]:
-    """Depth first. This is the order of the rows of every per-completion tensor."""
+    """Depth first. This is the order of every per-completion tensor."""
     for segment in trees:
         if segment.children:
             yield from leaf_paths(segment.children, (*above, segment))

@@ -51,13 +51,15 @@ def binned(series: Series) -> Binned:
     steps, values = np.asarray(series.steps), np.asarray(series.values)
     edges = np.linspace(0, len(values), min(len(values), MAX_POINTS) + 1).round().astype(int)
     starts, sizes = edges[:-1], np.diff(edges)
-    mean_steps, means = (np.add.reduceat(one, starts) / sizes for one in (steps, values))
+    mean_steps, means = (np.add.reduceat(array, starts) / sizes for array in (steps, values))
     return Binned(mean_steps, means, np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts))
 
 
 def lay_out(series: dict[str, Series], last_step: int) -> Chart:
-    curves = {name: binned(one) for name, one in series.items()}
-    y_ticks = _ticks(min(one.lows.min() for one in curves.values()), max(one.highs.max() for one in curves.values()))
+    curves = {name: binned(curve) for name, curve in series.items()}
+    y_ticks = _ticks(
+        min(curve.lows.min() for curve in curves.values()), max(curve.highs.max() for curve in curves.values())
+    )
     x_end = max(last_step, 1)
 
     def x(steps: np.ndarray) -> list[float]:

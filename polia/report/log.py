@@ -32,17 +32,17 @@ class Log:
     finished: bool = False
     damaged_lines: int = 0
 
-    def add(self, step: int, figures: dict[str, float]) -> None:
+    def add(self, step: int, metrics: dict[str, float]) -> None:
         self.last_step = max(self.last_step, step)
-        if "train_runtime" in figures:  # the trainer's closing summary
+        if "train_runtime" in metrics:  # the trainer's closing summary
             self.finished = True
             return
-        figures.pop("epoch", None)
-        self.seconds[EVALUATION] += figures.pop(f"eval_{_SECONDS}total", 0.0)
-        phases = {name.removeprefix(_SECONDS): figures.pop(name) for name in list(figures) if name.startswith(_SECONDS)}
+        metrics.pop("epoch", None)
+        self.seconds[EVALUATION] += metrics.pop(f"eval_{_SECONDS}total", 0.0)
+        phases = {name.removeprefix(_SECONDS): metrics.pop(name) for name in list(metrics) if name.startswith(_SECONDS)}
         if phases:
             self._add_time(step, phases)
-        for name, value in figures.items():
+        for name, value in metrics.items():
             (self.held_out if name.startswith("eval_") else self.training)[name.removeprefix("eval_")].add(step, value)
 
     def _add_time(self, step: int, phases: dict[str, float]) -> None:

@@ -80,7 +80,7 @@ def read_snapshots(run: Path) -> tuple[dict[int, list[Group]], list[str]]:
 
 
 def _group(pictures: list[Any], rollouts: list[Any], **rest: Any) -> Group:
-    samples = [Sample(**one | {"boxes": [WrittenBox(**box) for box in one["boxes"]]}) for one in rollouts]
-    if not all(isinstance(value, int | float | None) for one in samples for value in one.figures.values()):
+    samples = [Sample(**sample | {"boxes": [WrittenBox(**box) for box in sample["boxes"]]}) for sample in rollouts]
+    if not all(isinstance(value, int | float | None) for sample in samples for value in sample.figures.values()):
         raise TypeError
-    return Group(pictures=[Picture(**one) for one in pictures], rollouts=samples, **rest)
+    return Group(pictures=[Picture(**picture) for picture in pictures], rollouts=samples, **rest)

@@ -25,7 +25,7 @@ class Stretch(NamedTuple):
 def stretches(sample: Sample) -> list[Stretch]:
     """Neighbours with equal values are joined, so a box is one stretch."""
     runs = groupby(_whole_characters(sample), key=lambda stretch: stretch.values)
-    return [Stretch("".join(one.text for one in run), values) for values, run in runs]
+    return [Stretch("".join(token.text for token in run), values) for values, run in runs]
 
 
 def _whole_characters(sample: Sample) -> Iterator[Stretch]:

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import PoliaError
 from ..models.families import family_of
-from ..models.sharding import WholeCopy
+from ..models.sharding import UnshardedCopy
 from .interface import RolloutBackend
 from .transformers_backend import TransformersRollout
 
@@ -37,12 +37,12 @@ class TransformersSampler:
 
     batch_size = 16
 
-    def __init__(self, model: PreTrainedModel | WholeCopy) -> None:
-        self._source = model if isinstance(model, WholeCopy) else TransformersRollout(model)
+    def __init__(self, model: PreTrainedModel | UnshardedCopy) -> None:
+        self._source = model if isinstance(model, UnshardedCopy) else TransformersRollout(model)
 
     @contextmanager
     def awake(self) -> Iterator[RolloutBackend]:
-        if isinstance(self._source, WholeCopy):
+        if isinstance(self._source, UnshardedCopy):
             with self._source.filled() as model:
                 yield TransformersRollout(model)
         else:

@@ -1,4 +1,4 @@
-"""Readies linear layers once for a whole rollout, in which their weights do not change."""
+"""Prepacks linear layers once for a whole rollout, in which their weights do not change."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from polia_kernels.head import compute_dtype
 _SMALLEST_PACKED = 100_000
 
 
-def ready_linear(layer: nn.Linear) -> Callable[[Tensor], Tensor] | None:
+def prepack_linear(layer: nn.Linear) -> Callable[[Tensor], Tensor] | None:
     """A faster equal of the layer's forward, on a copy of its weight. None where a copy would gain nothing."""
     weight, bias, dtype = layer.weight, layer.bias, compute_dtype(layer.weight)
     if type(weight) is not nn.Parameter:  # quantised or sharded
@@ -25,7 +25,7 @@ def ready_linear(layer: nn.Linear) -> Callable[[Tensor], Tensor] | None:
         # Some models turn autocast off around a layer.
         return lambda inputs: linear(inputs, *(rounded if torch.is_autocast_enabled(device) else (weight, bias)))
     if weight.is_cpu and dtype == torch.float32 and weight.numel() >= _SMALLEST_PACKED and _has_onednn():
-        # BLAS rearranges the weight in every product, and with few rows that is most of the work.
+        # BLAS rearranges the weight in every GEMM, and with few tokens that is most of the work.
         packed = torch.ops.mkldnn._reorder_linear_weight(weight)
         return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
     return None
@@ -36,12 +36,12 @@ def _has_onednn() -> bool:
 
 
 @contextmanager
-def readied_linears(model: nn.Module) -> Iterator[None]:
-    """Within it, the model's plain linear layers, those inside LoRA layers too, run as `ready_linear` has them."""
+def prepacked_linears(model: nn.Module) -> Iterator[None]:
+    """Within it, the model's plain linear layers, those inside LoRA layers too, run as `prepack_linear` has them."""
     changed = []
     try:
         for layer in model.modules():
-            if type(layer) is nn.Linear and "forward" not in vars(layer) and (forward := ready_linear(layer)):
+            if type(layer) is nn.Linear and "forward" not in vars(layer) and (forward := prepack_linear(layer)):
                 vars(layer)["forward"] = forward
                 changed.append(layer)
         yield

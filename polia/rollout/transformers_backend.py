@@ -15,14 +15,14 @@ from ..models.prompts import Prompt
 from ..replay.tree import Segment
 from .decoders import CopyingDecoder, Decoder, SharedPrefixDecoder
 from .interface import Completion, Sampling
-from .linears import readied_linears, ready_linear
+from .linears import prepack_linear, prepacked_linears
 
 # Reading tokens makes the host wait for the GPU, and then the GPU for the host. So it reads several at once.
 _GPU_TOKENS_PER_READ = 8
-# On a CPU `multinomial` draws a number for every token, which for a large vocabulary costs more than the head.
+# On a CPU `multinomial` draws a number for every token, which for a large vocabulary costs more than the lm_head.
 _LARGEST_CPU_MULTINOMIAL = 4096
 
-_Draft = tuple[list[int], list[float]]  # a rollout's tokens so far, and their log-probs
+_Unfinished = tuple[list[int], list[float]]  # a rollout's tokens so far, and their log-probs
 
 
 class TransformersRollout:
@@ -36,7 +36,7 @@ class TransformersRollout:
         model.eval()
         try:
             sampler = _Sampler(model, sampling)
-            with readied_linears(model.base_model):
+            with prepacked_linears(model.base_model):
                 decoders = _decoders(model, [prompt.segment for prompt in prompts], sampling.max_tokens)
                 return [group for groups in map(sampler.complete, decoders) for group in groups]
         finally:
@@ -57,8 +57,8 @@ def _decoders(model: PreTrainedModel, prompts: Sequence[Segment], max_tokens: in
 def _projection(head: nn.Linear) -> Callable[[Tensor], Tensor]:
     """States [N, H] -> fp32 logits [N, V], the same that the loss will see."""
     dtype = compute_dtype(head.weight)
-    readied = ready_linear(head) if dtype == torch.float32 else None
-    return readied or Head(head.weight, head.bias, dtype).logits
+    prepacked = prepack_linear(head) if dtype == torch.float32 else None
+    return prepacked or Head(head.weight, head.bias, dtype).logits
 
 
 class _Sampler:
@@ -72,33 +72,33 @@ class _Sampler:
     def complete(self, decoder: Decoder) -> list[list[Completion]]:
         size, stop_ids = self._sampling.group_size, self._sampling.stop_ids
         decoder.select(torch.arange(len(decoder.states)).repeat_interleave(size))
-        drafts: list[_Draft] = [([], []) for _ in range(len(decoder.states))]
-        running, unread = drafts, []
+        sequences: list[_Unfinished] = [([], []) for _ in range(len(decoder.states))]
+        running, unread = sequences, []
         for remaining in reversed(range(self._sampling.max_tokens)):
             tokens, logprobs = self._draw(decoder.states)
             unread.append((tokens, logprobs))
             if len(unread) == self._tokens_per_read or not remaining:
                 self._extend(running, unread)
                 unread.clear()
-                unfinished = [row for row, (token_ids, _) in enumerate(running) if token_ids[-1] not in stop_ids]
+                unfinished = [index for index, (token_ids, _) in enumerate(running) if token_ids[-1] not in stop_ids]
                 if not unfinished or not remaining:
                     break
                 if len(unfinished) < len(running):
                     decoder.select(torch.tensor(unfinished))
-                    running, tokens = [running[row] for row in unfinished], tokens[unfinished]
+                    running, tokens = [running[index] for index in unfinished], tokens[unfinished]
             decoder.advance(tokens)
-        completions = [Completion(ids, logprobs, truncated=ids[-1] not in stop_ids) for ids, logprobs in drafts]
+        completions = [Completion(ids, logprobs, truncated=ids[-1] not in stop_ids) for ids, logprobs in sequences]
         return [completions[start : start + size] for start in range(0, len(completions), size)]
 
-    def _extend(self, drafts: list[_Draft], steps: list[tuple[Tensor, Tensor]]) -> None:
-        """Adds each step's tokens and log-probs to the drafts, up to a draft's end token."""
+    def _extend(self, sequences: list[_Unfinished], steps: list[tuple[Tensor, Tensor]]) -> None:
+        """Adds each step's tokens and log-probs to the sequences, up to a sequence's end token."""
         tokens, logprobs = (torch.stack(part, dim=1).tolist() for part in zip(*steps, strict=True))
-        for draft, own_tokens, own_logprobs in zip(drafts, tokens, logprobs, strict=True):
+        for sequence, own_tokens, own_logprobs in zip(sequences, tokens, logprobs, strict=True):
             for token, logprob in zip(own_tokens, own_logprobs, strict=True):
                 if not math.isfinite(logprob):
                     raise PoliaError("the model's logits are not finite; if training diverged, lower learning_rate")
-                draft[0].append(token)
-                draft[1].append(logprob)
+                sequence[0].append(token)
+                sequence[1].append(logprob)
                 if token in self._sampling.stop_ids:
                     break
 

@@ -43,7 +43,7 @@ def final_answer(completion: str) -> str | None:
 def _boxed(text: str) -> str | None:
     """What every box holds, if they all hold the same."""
     *earlier, last = (_up_to_closing_brace(rest) or "" for rest in _BOX.split(text)[1:])
-    return last if all(_agree(one, last) for one in set(earlier)) else None
+    return last if all(_agree(boxed, last) for boxed in set(earlier)) else None
 
 
 def _agree(first: str, second: str) -> bool:

@@ -134,7 +134,7 @@ class Judge:
 
         with ThreadPoolExecutor(self._concurrency) as pool:
             outcomes: dict[object, float | _Failure] = dict(zip(asked, pool.map(ask, asked), strict=True))
-        if failures := Counter(str(one) for one in outcomes.values() if isinstance(one, _Failure)):
+        if failures := Counter(str(outcome) for outcome in outcomes.values() if isinstance(outcome, _Failure)):
             causes = ", ".join(f"{cause} ({count})" for cause, count in failures.items())
             logger.warning("%d of %d calls to the judge gave no score: %s.", failures.total(), len(asked), causes)
         scores = (outcomes.get(case, 0.0) for case in cases)

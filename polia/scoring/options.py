@@ -43,7 +43,9 @@ def read_options(question: str) -> Options:
         return options
     # Within a line, "A." may close a sentence about a point: it needs a heading before it, or brackets.
     start = heading.end() if (heading := _HEADING.search(question)) else len(question)
-    return _longest_run(question, (one for one in _INLINE_LABEL.finditer(question) if one[1] or one.start() >= start))
+    return _longest_run(
+        question, (label for label in _INLINE_LABEL.finditer(question) if label[1] or label.start() >= start)
+    )
 
 
 def _longest_run(question: str, labels: Iterable[re.Match[str]]) -> Options:

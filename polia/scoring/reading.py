@@ -31,8 +31,8 @@ def read_rollout(prompt: Prompt, completion: Completion, vocabulary: Vocabulary)
         prompt,
         completion,
         vocabulary.decode(token_ids),
-        [prompt.to_pixels(one.box) for one in found],
-        [(bisect_right(ends, one.start), bisect_left(ends, one.stop) + 1) for one in found],
+        [prompt.to_pixels(match.box) for match in found],
+        [(bisect_right(ends, match.start), bisect_left(ends, match.stop) + 1) for match in found],
     )
 
 
@@ -43,8 +43,8 @@ def read_written(prompt: Prompt, token_ids: Sequence[int], written: Sequence[boo
     return read_rollout(prompt, Completion(visible, [], truncated=True), vocabulary)
 
 
-def describe(rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
-    """Per-rollout figures. Accuracy counts rows that have an answer, and IoU rows that have boxes."""
+def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
+    """Per-rollout metrics. Accuracy counts rows that have an answer, and IoU rows that have boxes."""
     rows = [(rollout, rollout.prompt.row) for rollout in rollouts]
     return {
         "accuracy": [

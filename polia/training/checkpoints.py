@@ -13,19 +13,19 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from ..errors import PoliaError
 from ..models.adapters import has_adapters
-from ..models.sharding import is_sharded, placed_like, whole
+from ..models.sharding import full_tensor, is_sharded, placed_like
 from ..models.storage import restore_weights, save_weights
 from . import run_folder
 
 LATEST = "latest"
-_COMPANIONS_FILE = "companions.json"
+_AUX_MODELS_FILE = "companions.json"
 
 
 class ResumableTrainer(Trainer):
     """A checkpoint has one layout, whatever the number of ranks and whether the model is sharded."""
 
     # An identity for each other model that the loss depends on. A resume must bring the same ones.
-    companions: dict[str, str]
+    aux_models: dict[str, str]
     _staging = False
     _random_state_from: str | None = None
 
@@ -101,12 +101,12 @@ class ResumableTrainer(Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def save_companions(self, checkpoint: Path) -> None:
+    def save_aux_models(self, checkpoint: Path) -> None:
         if self.args.should_save:
-            (checkpoint / _COMPANIONS_FILE).write_text(json.dumps(self.companions), encoding="utf-8")
+            (checkpoint / _AUX_MODELS_FILE).write_text(json.dumps(self.aux_models), encoding="utf-8")
 
-    def load_companions(self, checkpoint: Path) -> None:
-        saved, own = json.loads((checkpoint / _COMPANIONS_FILE).read_text(encoding="utf-8")), self.companions
+    def load_aux_models(self, checkpoint: Path) -> None:
+        saved, own = json.loads((checkpoint / _AUX_MODELS_FILE).read_text(encoding="utf-8")), self.aux_models
         for name in sorted(saved.keys() | own.keys()):
             if saved.get(name) != own.get(name):
                 raise PoliaError(
@@ -122,7 +122,7 @@ class ResumableTrainer(Trainer):
             super()._save_checkpoint(model, trial)
         finally:
             self._staging = False
-        self.save_companions(draft)
+        self.save_aux_models(draft)
         self._locate_best(saving=True)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
@@ -143,10 +143,10 @@ class ResumableTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         checkpoint = Path(resume_from_checkpoint)
-        for name in (_COMPANIONS_FILE, OPTIMIZER_NAME, SCHEDULER_NAME):
+        for name in (_AUX_MODELS_FILE, OPTIMIZER_NAME, SCHEDULER_NAME):
             if not (checkpoint / name).is_file():
                 raise PoliaError(f"{checkpoint} cannot be resumed: it has no {name}. It can be a new run's model")
-        self.load_companions(checkpoint)
+        self.load_aux_models(checkpoint)
         restore_weights(self.model, checkpoint)
 
     def _load_best_model(self) -> None:
@@ -188,5 +188,5 @@ class ResumableTrainer(Trainer):
 def _on_host(value: Any, keep: bool) -> Any:
     if not isinstance(value, Tensor):
         return value
-    gathered = whole(value)
+    gathered = full_tensor(value)
     return gathered.cpu() if keep else None

@@ -245,6 +245,8 @@ class RolloutConfig(TrainingConfig):
     def build_objective(self, kind: Any) -> Any:
         """One of the kernels' objectives, from the settings that bear its fields' names."""
         try:
-            return kind(**{one.name: getattr(self, one.name) for one in fields(kind) if hasattr(self, one.name)})
+            return kind(
+                **{setting.name: getattr(self, setting.name) for setting in fields(kind) if hasattr(self, setting.name)}
+            )
         except ValueError as error:
             raise PoliaError(str(error)) from None

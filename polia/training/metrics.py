@@ -29,9 +29,9 @@ class Meter:
     def add(self, name: str, value: torch.Tensor | float, weight: torch.Tensor | float = 1.0) -> None:
         self._entries[name].append((value, weight))
 
-    def add_all(self, figures: Mapping[str, Iterable[float]]) -> None:
+    def add_all(self, metrics: Mapping[str, Iterable[float]]) -> None:
         """NaN is a value that is missing."""
-        for name, values in figures.items():
+        for name, values in metrics.items():
             self._entries[name] += [(value, 1.0) for value in values if not math.isnan(value)]
 
     def start(self, phase: str) -> None:
@@ -101,7 +101,7 @@ class MetricsFile(TrainerCallback):
 
 
 class Progress(ProgressCallback):
-    """A bar with the main figures beside it, in place of a printed line for every step."""
+    """A bar with the main metrics beside it, in place of a printed line for every step."""
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if self.training_bar is None:

@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 
 from ..data.rows import Row
 from ..models.prompts import Prompt, PromptEncoder
-from ..models.sharding import run_gathered, whole
+from ..models.sharding import full_tensor, run_gathered
 from ..replay import replay
 from .checkpoints import ResumableTrainer
-from .pieces import filler
+from .micro_batches import dummy_batch
 
 # From the whole step's denominator to a micro-batch's share of the loss.
 MicroBatchLoss = Callable[[Tensor], Tensor]
@@ -71,7 +71,7 @@ class ParallelTrainer(ResumableTrainer):
         return batches, torch.tensor(max(sum(counts), 1), device=device)
 
     def _idle_loss(self, denominator: Tensor) -> Tensor:
-        return replay(self.model, filler()).float().sum() * 0
+        return replay(self.model, dummy_batch()).float().sum() * 0
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Tensor) -> Tensor:
         total, losses = torch.zeros((), device=self.args.device), inputs["losses"]
@@ -88,4 +88,4 @@ class ParallelTrainer(ResumableTrainer):
             return model(partial(inputs["loss"], num_items_in_batch)) * self.args.world_size
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Tensor:
-        return whole(super()._get_grad_norm(model, grad_norm))
+        return full_tensor(super()._get_grad_norm(model, grad_norm))

@@ -55,7 +55,7 @@ def suggestion(name: str, names: Collection[str]) -> str:
 
 
 def _value(node: yaml.Node, flag: argparse.Action, hint: Any) -> Any:
-    kinds = {get_origin(one) or one for one in (hint, *get_args(hint))}
+    kinds = {get_origin(kind) or kind for kind in (hint, *get_args(hint))}
     if isinstance(node, yaml.MappingNode) and dict in kinds:
         try:
             return json.dumps(_Loader("").construct_document(node))

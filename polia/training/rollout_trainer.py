@@ -21,16 +21,16 @@ from ..models.prompts import Prompt
 from ..models.sharding import lockstep
 from ..replay import replay
 from ..scoring.reading import Rollout
+from .micro_batches import Completions, MicroBatch, dummy_batch
 from .mismatch import SyncGuard
 from .parallel import MicroBatchLoss
-from .pieces import Completions, Piece, filler
 from .snapshots import Snapshots
 from .trainer import BaseTrainer
 
 
 @dataclass
 class Batch:
-    """Whole groups. It is cut into pieces only to go through a model."""
+    """Whole groups. It is cut into micro-batches only to go through a model."""
 
     groups: list[list[Rollout]]
     completions: Completions  # those of masked rollouts are empty
@@ -41,7 +41,7 @@ class Batch:
     # Keyword arguments of the method's loss that go by rollout: tensors [B] or [B, T, ...], or spans.
     scores: dict[str, Any] = field(default_factory=dict)
     # [B]: false for a rollout that is known to give no gradient, which then skips the network.
-    moving: list[bool] | None = None
+    has_gradient: list[bool] | None = None
 
 
 class RolloutTrainer(BaseTrainer):
@@ -81,43 +81,46 @@ class RolloutTrainer(BaseTrainer):
 
     @contextmanager
     def without_gradients(self, model: PreTrainedModel, views: int = 1) -> Iterator[Callable[..., Any]]:
-        """Yields a function that runs one piece's work on `model`. Every rank must enter."""
-        with self.accelerator.autocast(), lockstep(model, lambda: replay(model, filler(views))) as run:
+        """Yields a function that runs one micro-batch's work on `model`. Every rank must enter."""
+        with self.accelerator.autocast(), lockstep(model, lambda: replay(model, dummy_batch(views))) as run:
             yield run
 
     def add_logprobs(self, name: str, model: PreTrainedModel, batches: list[Batch]) -> None:
-        def logprobs(batch: Batch, piece: Piece) -> Tensor:
-            return linear_logprobs(replay(model, piece.trees), **self._head_arguments(model, batch, piece))
+        def logprobs(batch: Batch, micro_batch: MicroBatch) -> Tensor:
+            return linear_logprobs(replay(model, micro_batch.trees), **self._head_arguments(model, batch, micro_batch))
 
         with self.without_gradients(model) as run:
             for batch in batches:
                 batch.scores[name] = torch.zeros_like(batch.sampler_logprobs)
-                for piece in self._pieces(batch):
-                    piece.store(run(partial(logprobs, batch, piece)), batch.scores[name])
+                for micro_batch in self._micro_batches(batch):
+                    micro_batch.store(run(partial(logprobs, batch, micro_batch)), batch.scores[name])
 
-    def _head_arguments(self, model: PreTrainedModel, batch: Batch, piece: Piece) -> dict[str, Any]:
+    def _head_arguments(self, model: PreTrainedModel, batch: Batch, micro_batch: MicroBatch) -> dict[str, Any]:
         """What every fused function needs in order to score the distribution that was sampled."""
         head = model.get_output_embeddings()
         return {
             "weight": head.weight,
             "bias": head.bias,
-            "token_ids": piece.select(batch.token_ids),
-            "mask": piece.select(batch.mask),
+            "token_ids": micro_batch.select(batch.token_ids),
+            "mask": micro_batch.select(batch.mask),
             "temperature": self.args.temperature,
             "excluded_ids": self.excluded_ids,
         }
 
-    def _pieces(self, batch: Batch) -> list[Piece]:
-        moving, rows = batch.moving, count_up()
-        live = [[ids if moving is None or moving[next(rows)] else () for ids in group] for group in batch.completions]
-        return self.cut(self.model, [group[0].prompt.segment for group in batch.groups], live)
+    def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
+        has_gradient, rows = batch.has_gradient, count_up()
+        live = [
+            [ids if has_gradient is None or has_gradient[next(rows)] else () for ids in group]
+            for group in batch.completions
+        ]
+        return self.split_micro_batches(self.model, [group[0].prompt.segment for group in batch.groups], live)
 
     def next_step(self, prompt_batches: Iterator[list[Prompt]], count: int) -> tuple[list[MicroBatchLoss], int]:
         if not self._waiting:
             self._waiting.extend(self._sample_and_score(prompt_batches, count))
         step, args = self._waiting.popleft(), self.args
         losses: list[MicroBatchLoss] = [
-            partial(self._loss, batch, piece) for batch in step for piece in self._pieces(batch)
+            partial(self._loss, batch, micro_batch) for batch in step for micro_batch in self._micro_batches(batch)
         ]
         if args.aggregation == "constant":
             return losses, sum(len(batch.mask) for batch in step) * args.max_completion_length
@@ -133,14 +136,14 @@ class RolloutTrainer(BaseTrainer):
             prompts = [prompt for batch in prompt_batches for prompt in batch]
             drawn = self.sample(backend, prompts, group_size=args.group_size, temperature=args.temperature, seed=seed)
         with self.meter.timing("score"):
-            self.meter.add_all(self.describe([one for group in drawn for one in group]))
+            self.meter.add_all(self.rollout_metrics([rollout for group in drawn for rollout in group]))
             groups = iter(drawn)
             steps = [
                 [self._batch(list(islice(groups, len(own)))) for own in prompt_batches[start : start + count] if own]
                 for start in range(0, len(prompt_batches), count)
             ]
         self.score([batch for step in steps for batch in step])
-        _keep_one_moving(steps[0])
+        _keep_one_gradient(steps[0])
         if steps[1:] and self.has_ratio:
             with self.meter.timing("old_policy"):
                 self.add_logprobs("old_logprobs", self.model, [batch for step in steps[1:] for batch in step])
@@ -156,20 +159,22 @@ class RolloutTrainer(BaseTrainer):
         def padded(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
             return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True).to(self.args.device)
 
-        completions = [[kept(one, one.completion.token_ids) for one in group] for group in groups]
+        completions = [[kept(rollout, rollout.completion.token_ids) for rollout in group] for group in groups]
         rows = [token_ids for group in completions for token_ids in group]
-        logprobs = padded([kept(one, one.completion.logprobs) for group in groups for one in group], torch.float32)
+        logprobs = padded(
+            [kept(rollout, rollout.completion.logprobs) for group in groups for rollout in group], torch.float32
+        )
         token_ids, mask = padded(rows, torch.int64), padded([[True] * len(row) for row in rows], torch.bool)
         return Batch(groups, completions, token_ids, mask, logprobs, self.state.global_step)
 
-    def _loss(self, batch: Batch, piece: Piece, denominator: Tensor) -> Tensor:
-        arguments = self._head_arguments(self.model, batch, piece)
-        arguments |= {name: piece.select(values) for name, values in batch.scores.items()}
-        sampler_logprobs = piece.select(batch.sampler_logprobs)
+    def _loss(self, batch: Batch, micro_batch: MicroBatch, denominator: Tensor) -> Tensor:
+        arguments = self._head_arguments(self.model, batch, micro_batch)
+        arguments |= {name: micro_batch.select(values) for name, values in batch.scores.items()}
+        sampler_logprobs = micro_batch.select(batch.sampler_logprobs)
         if self.uses_vllm and self.args.correct_mismatch and self.has_ratio:
             arguments["sampler_logprobs"] = sampler_logprobs
         arguments |= {"denominator": denominator, "gradient_tolerance": self.args.gradient_tolerance}
-        output = self.fused_loss(replay(self.model, piece.trees), arguments)
+        output = self.fused_loss(replay(self.model, micro_batch.trees), arguments)
         tokens = arguments["mask"].sum()
         if batch.sampled_at == self.state.global_step:
             gap = (output.logprobs - sampler_logprobs).abs().sum()
@@ -181,12 +186,12 @@ class RolloutTrainer(BaseTrainer):
         return output.loss
 
 
-def _keep_one_moving(batches: list[Batch]) -> None:
+def _keep_one_gradient(batches: list[Batch]) -> None:
     """A broken sampler earns equal rewards. If all its rollouts were skipped, its log-probs would go unchecked."""
-    if all(batch.moving is not None and not any(batch.moving) for batch in batches):
+    if all(batch.has_gradient is not None and not any(batch.has_gradient) for batch in batches):
         for batch in batches[:1]:
             lengths = batch.mask.sum(dim=1)
-            batch.moving = (torch.arange(len(lengths)) == int(lengths.argmax())).tolist()
+            batch.has_gradient = (torch.arange(len(lengths)) == int(lengths.argmax())).tolist()
 
 
 class _SaveBetweenBatches(TrainerCallback):

@@ -97,7 +97,7 @@ def corners(box: Box, size: tuple[int, int]) -> Corners:
 def make_sample(
     rollout: Rollout,
     vocabulary: Vocabulary,
-    figures: Mapping[str, float],
+    metrics: Mapping[str, float],
     token_values: Mapping[str, Iterable[float]],
     *,
     masked: bool,
@@ -106,7 +106,7 @@ def make_sample(
     tokens = token_texts(rollout.completion.token_ids, vocabulary)
     values = {name: [_stored(value) for value in islice(row, len(tokens))] for name, row in token_values.items()}
     remark = "cut at the length limit" * rollout.completion.truncated + ", and left out of the loss" * masked
-    return Sample(tokens, {} if masked else values, {name: _stored(value) for name, value in figures.items()}, remark)
+    return Sample(tokens, {} if masked else values, {name: _stored(value) for name, value in metrics.items()}, remark)
 
 
 def token_texts(token_ids: Sequence[int], vocabulary: Vocabulary) -> list[str]:

@@ -26,12 +26,12 @@ from ..report.page import try_report
 from ..rollout.choice import TransformersSampler, choose_backend
 from ..rollout.interface import RolloutBackend, Sampler, Sampling
 from ..rollout.vllm_backend import EngineSettings, VllmRollout
-from ..scoring.reading import Rollout, describe, read_rollout
+from ..scoring.reading import Rollout, read_rollout, rollout_metrics
 from .config import TrainingConfig
 from .memory import explain_out_of_memory
 from .metrics import Meter, MetricsFile, Progress
+from .micro_batches import Completions, MicroBatch, split_micro_batches
 from .parallel import ParallelTrainer, own_prompts
-from .pieces import Completions, Piece, cut
 
 logger = logging.getLogger(__name__)
 
@@ -70,13 +70,13 @@ class BaseTrainer(ParallelTrainer):
             logger.warning("%s gets plain replay: its image and prompt run once per rollout.", config.model_type)
 
         self.meter = Meter()
-        self.companions = {}
+        self.aux_models = {}
         with explain_out_of_memory(self.meter, args):
             policy = self._make_policy(model)
             self.stop_ids = vocabulary.stop_ids(policy, processor.tokenizer)
             self.excluded_ids = vocabulary.excluded_ids(policy, processor)
             self.sampler = self._make_sampler(policy)
-            models = [policy, *self.make_companions(policy)]
+            models = [policy, *self.make_aux_models(policy)]
             for one in models:
                 if args.shard:
                     sharding.shard(one, args.device, args.compute_dtype)
@@ -113,7 +113,7 @@ class BaseTrainer(ParallelTrainer):
                 logger.warning("The model comes from no folder, so its adapters will not load until it is saved too.")
             set_seed(args.seed)  # every rank must draw the same adapters
             adapters.add_adapters(policy, args.lora_rank, args.lora_alpha or 2 * args.lora_rank, args.lora_targets)
-            self.companions["base model"] = policy.base_fingerprint
+            self.aux_models["base model"] = policy.base_fingerprint
             loading.narrow_frozen_layers(policy, args.compute_dtype)
         return policy
 
@@ -121,7 +121,7 @@ class BaseTrainer(ParallelTrainer):
         args = self.args
         if not self.uses_vllm:
             return TransformersSampler(
-                sharding.WholeCopy(policy, args.device, args.compute_dtype) if args.shard else policy
+                sharding.UnshardedCopy(policy, args.device, args.compute_dtype) if args.shard else policy
             )
         length = args.max_prompt_length + args.max_completion_length
         settings = EngineSettings(
@@ -129,7 +129,7 @@ class BaseTrainer(ParallelTrainer):
         )
         return VllmRollout(policy, self.encoder, settings)
 
-    def make_companions(self, policy: PreTrainedModel) -> list[PreTrainedModel]:
+    def make_aux_models(self, policy: PreTrainedModel) -> list[PreTrainedModel]:
         """The other models that the loss needs. They and the policy are then placed, or sharded."""
         return []
 
@@ -139,19 +139,19 @@ class BaseTrainer(ParallelTrainer):
         self.restore_random_state()
         return batches
 
-    def cut(
+    def split_micro_batches(
         self, model: PreTrainedModel, prompts: Sequence[Segment], completions: Completions, views: int = 1
-    ) -> list[Piece]:
+    ) -> list[MicroBatch]:
         # Plain replay runs the layers once per prompt, and sharded ranks must run them equally often.
         one_prompt = self.args.shard and not can_pack(model.config)
-        return cut(prompts, completions, views * self.args.token_budget, one_prompt=one_prompt)
+        return split_micro_batches(prompts, completions, views * self.args.token_budget, one_prompt=one_prompt)
 
     def check_training_row(self, row: Row, sizes: list[Size]) -> None:
         """Raises PoliaError for a row that this trainer cannot learn from."""
         self._check_length(row, sizes)
 
-    def describe(self, rollouts: list[Rollout]) -> dict[str, list[float]]:
-        return describe(rollouts)
+    def rollout_metrics(self, rollouts: list[Rollout]) -> dict[str, list[float]]:
+        return rollout_metrics(rollouts)
 
     def _check_length(self, row: Row, sizes: list[Size]) -> None:
         self.encoder.check_length(row, sizes, self.args.max_prompt_length)
@@ -241,7 +241,7 @@ class BaseTrainer(ParallelTrainer):
             for start in range(0, len(own), size):
                 for prompts in self.encoder.encode_in_batches([rows[index] for index in own[start : start + size]]):
                     groups = self.sample(backend, prompts, group_size=1, temperature=0)
-                    meter.add_all(self.describe([one for (one,) in groups]))
+                    meter.add_all(self.rollout_metrics([one for (one,) in groups]))
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in meter.take().items()}
         self.log(dict(metrics))
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)

@@ -23,15 +23,15 @@ class GroupTrainer(PPOTrainerSync):
 
     @staticmethod
     def groups(batch: Any) -> list[list[int]]:
-        """The rows of each prompt, without those that verl adds to fill a mini-batch."""
-        rows: dict[str, list[int]] = {}
-        for row, (key, tag) in enumerate(zip(batch.keys, batch.tags, strict=True)):
+        """The rollouts of each prompt, without those that verl adds to fill a mini-batch."""
+        rollouts: dict[str, list[int]] = {}
+        for index, (key, tag) in enumerate(zip(batch.keys, batch.tags, strict=True)):
             prompt, _, output = key.rsplit("_", 2)
             if output != "0":
                 raise PoliaError("an agent loop that returns several outputs for one rollout is not supported")
             if not tag.get("is_padding"):
-                rows.setdefault(prompt, []).append(row)
-        return list(rows.values())
+                rollouts.setdefault(prompt, []).append(index)
+        return list(rollouts.values())
 
     @staticmethod
     def fetch(batch: Any, *fields: str) -> TensorDict:
@@ -45,5 +45,5 @@ class GroupTrainer(PPOTrainerSync):
         return transfer_queue.kv_batch_put(batch.keys, batch.partition_id, TensorDict(jagged, batch_size=len(batch)))
 
 
-def means(section: str, figures: Mapping[str, list[float]]) -> dict[str, float]:
-    return {f"{section}/{name}": fmean(values) for name, values in figures.items() if values}
+def means(section: str, metrics: Mapping[str, list[float]]) -> dict[str, float]:
+    return {f"{section}/{name}": fmean(values) for name, values in metrics.items() if values}

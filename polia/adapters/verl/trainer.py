@@ -52,27 +52,29 @@ class PoliaTrainer(GroupTrainer):
 
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
         # verl's own step also applies the KL penalty to the rewards, and the rollout correction.
-        rows = self.groups(batch)
+        indices = self.groups(batch)
         stored = super()._compute_advantage(batch, metrics)
         reward_field = "token_level_rewards" if self.config.algorithm.use_kl_in_reward else "rm_scores"
         data = self.fetch(stored, "responses", "loss_mask", "response_mask", reward_field)
-        groups = [self._read_group(batch, group, data) for group in rows]
+        groups = [self._read_group(batch, group, data) for group in indices]
         if self._settings.omega and not any(group[0].prompt.row.boxes for group in groups):
             logger.warning("No row of this step has a 'boxes' column with a box in it, so the step is plain GRPO.")
 
-        order = [row for group in rows for row in group]
+        order = [index for group in indices for index in group]
         rewards = data[reward_field].to_padded_tensor(0.0).sum(dim=1)[order].tolist()
         computed = compute_advantages(groups, rewards, self._settings)
         mask = data["response_mask"].to_padded_tensor(0)
         advantages = torch.zeros(mask.shape)  # [B, T]
         advantages[order] = computed.per_token(mask.shape[1])
         advantages *= mask
-        metrics.update(means("polia", computed.figures))
+        metrics.update(means("polia", computed.metrics))
         return self.store(stored, data["response_mask"], advantages=advantages, returns=advantages)
 
-    def _read_group(self, batch: Any, rows: list[int], data: TensorDict) -> list[Rollout]:
-        prompt = self._read_prompt(batch.keys[rows[0]], batch.partition_id)
-        completions = ((data["responses"][row].tolist(), data["loss_mask"][row].bool().tolist()) for row in rows)
+    def _read_group(self, batch: Any, indices: list[int], data: TensorDict) -> list[Rollout]:
+        prompt = self._read_prompt(batch.keys[indices[0]], batch.partition_id)
+        completions = (
+            (data["responses"][index].tolist(), data["loss_mask"][index].bool().tolist()) for index in indices
+        )
         return [read_written(prompt, ids, written, self._vocabulary) for ids, written in completions]
 
     def _read_prompt(self, key: str, partition: str) -> Prompt:
