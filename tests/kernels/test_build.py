@@ -1,24 +1,13 @@
 """The GPU code compiles, and the package builds, on a machine with no GPU."""
 
 import json
-import os
 import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from polia_kernels import _native
-
-ROOT = Path(__file__).parents[2]
-
-
-def run(*command, cwd=ROOT, **environment):
-    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | environment
-    result = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout + result.stderr * (command[0] == "nvcc")
+from tests.kernels.commands import ROOT, run
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

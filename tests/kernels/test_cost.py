@@ -2,20 +2,11 @@
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from polia_kernels import PolicyObjective, linear_distill_loss, linear_logprobs, linear_policy_loss, linear_reverse_kl
 from tests.kernels.cases import make_case
+from tests.kernels.gemms import count_passes
 from tests.kernels.memory import peak_bytes
-
-
-def count_passes(work, case):
-    """Multiply-adds in matrix products, in units of live tokens x hidden x vocabulary."""
-    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recording:
-        work()
-    products = [event for event in recording.events() if event.name in ("aten::mm", "aten::addmm")]
-    operands = [event.input_shapes[event.name == "aten::addmm" :][:2] for event in products]
-    return sum(m * k * n for (m, k), (_, n) in operands) / (int(case["mask"].sum()) * case["weight"].numel())
 
 
 @pytest.mark.parametrize(("trained", "passes"), [(("hidden", "weight"), 3), (("hidden",), 2), ((), 1)])

@@ -11,7 +11,7 @@ from torch import nn
 
 from polia_kernels import PolicyObjective, linear_policy_loss
 from tests import reference
-from tests.kernels.test_build import ROOT, run
+from tests.kernels.commands import ROOT, run
 
 
 def test_the_example_learns():

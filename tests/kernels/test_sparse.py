@@ -6,7 +6,7 @@ import torch
 from polia_kernels import PolicyObjective, linear_distill_loss, linear_policy_loss, linear_reverse_kl
 from tests import reference
 from tests.kernels.cases import LEAVES, assert_agree, from_hidden, in_float64, make_case, run_loss
-from tests.kernels.test_cost import count_passes
+from tests.kernels.gemms import count_passes
 
 VOCAB = 1500
 
