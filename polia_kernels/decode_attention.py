@@ -6,39 +6,39 @@ import triton.language as tl
 from torch import Tensor
 
 _BYTES_PER_KEY_BLOCK = 16_384
-_SMALLEST_PRODUCT = 16  # tl.dot takes no shorter side
+_MIN_DOT_SIZE = 16  # tl.dot takes no shorter side
 
 
 @triton.jit
-def _read(
+def _attend_to_cache(
     queries: tl.tensor,
-    pairs: tl.tensor,
+    kv_cache: tl.tensor,
     length: tl.tensor,
     scaling: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
-    weighted: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    KEYS: tl.constexpr,
+    running_max: tl.tensor,
+    sum_exp: tl.tensor,
+    accumulator: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Carries a running softmax over the first `length` keys and values of one head."""
-    column = tl.arange(0, COLUMNS)[None, :]
-    for start in range(0, length, KEYS):
-        token = start + tl.arange(0, KEYS)
-        places = pairs + token[:, None] * (2 * KEY_HEADS * SIZE) + column
-        inside = (token[:, None] < length) & (column < SIZE)
-        keys = tl.load(places, inside, 0.0)
-        values = tl.load(places + KEY_HEADS * SIZE, inside, 0.0)
+    """Continues an online softmax over the first `length` tokens in the KV cache of one head."""
+    dim = tl.arange(0, BLOCK_D)[None, :]
+    for start in range(0, length, BLOCK_N):
+        token = start + tl.arange(0, BLOCK_N)
+        pointers = kv_cache + token[:, None] * (2 * KV_HEADS * HEAD_DIM) + dim
+        in_bounds = (token[:, None] < length) & (dim < HEAD_DIM)
+        keys = tl.load(pointers, in_bounds, 0.0)
+        values = tl.load(pointers + KV_HEADS * HEAD_DIM, in_bounds, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scaling
         scores = tl.where(token[None, :] < length, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        kept, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
-        total = total * kept + tl.sum(weights, 1)
-        weighted = weighted * kept[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
-        peak = new_peak
-    return peak, total, weighted
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        rescale, weights = tl.exp(running_max - new_max), tl.exp(scores - new_max[:, None])
+        sum_exp = sum_exp * rescale + tl.sum(weights, 1)
+        accumulator = accumulator * rescale[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
+        running_max = new_max
+    return running_max, sum_exp, accumulator
 
 
 @triton.jit(do_not_specialize=["prompt_capacity", "rollout_capacity"])
@@ -55,82 +55,73 @@ def _attend(
     prompt_capacity: tl.tensor,
     rollout_capacity: tl.tensor,
     scaling: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
-    SIZE: tl.constexpr,
-    HEADS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    KEYS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """One program for each row and key head, with all the query heads that share it."""
-    row, key_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    head, column = tl.arange(0, HEADS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    places = ((row * KEY_HEADS + key_head) * SHARING + head) * SIZE + column
-    inside = (head < SHARING) & (column < SIZE)
-    queries = tl.load(query + places, inside, 0.0)
-    new_key = tl.load(key + (row * KEY_HEADS + key_head) * SIZE + column, column < SIZE, 0.0)
-    new_value = tl.load(value + (row * KEY_HEADS + key_head) * SIZE + column, column < SIZE, 0.0)
+    """One program for each rollout and KV head, with all the query heads of its GQA group."""
+    rollout, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    head, dim = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    offsets = ((rollout * KV_HEADS + kv_head) * GQA_GROUP + head) * HEAD_DIM + dim
+    in_bounds = (head < GQA_GROUP) & (dim < HEAD_DIM)
+    queries = tl.load(query + offsets, in_bounds, 0.0)
+    new_key = tl.load(key + (rollout * KV_HEADS + kv_head) * HEAD_DIM + dim, dim < HEAD_DIM, 0.0)
+    new_value = tl.load(value + (rollout * KV_HEADS + kv_head) * HEAD_DIM + dim, dim < HEAD_DIM, 0.0)
 
     # The softmax starts from the new token, so nothing is read back from where it is stored.
-    peak = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * scaling
-    total = tl.full((HEADS,), 1.0, tl.float32)
-    weighted = tl.zeros((HEADS, COLUMNS), tl.float32) + new_value.to(tl.float32)
+    running_max = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * scaling
+    sum_exp = tl.full((BLOCK_H,), 1.0, tl.float32)
+    accumulator = tl.zeros((BLOCK_H, BLOCK_D), tl.float32) + new_value.to(tl.float32)
 
-    prompt = tl.load(prompt_of_sequence + row)
-    pairs = prompt_kv_cache + (prompt * prompt_capacity * 2 * KEY_HEADS + key_head) * SIZE
+    prompt = tl.load(prompt_of_sequence + rollout)
+    kv_cache = prompt_kv_cache + (prompt * prompt_capacity * 2 * KV_HEADS + kv_head) * HEAD_DIM
     length = tl.load(prompt_lengths + prompt)
-    peak, total, weighted = _read(
-        queries, pairs, length, scaling, peak, total, weighted, KEY_HEADS, SIZE, COLUMNS, KEYS
+    running_max, sum_exp, accumulator = _attend_to_cache(
+        queries, kv_cache, length, scaling, running_max, sum_exp, accumulator, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_N
     )
-    pairs = rollout_kv_cache + (row * rollout_capacity * 2 * KEY_HEADS + key_head) * SIZE
+    kv_cache = rollout_kv_cache + (rollout * rollout_capacity * 2 * KV_HEADS + kv_head) * HEAD_DIM
     length = tl.load(rollout_length)
-    peak, total, weighted = _read(
-        queries, pairs, length, scaling, peak, total, weighted, KEY_HEADS, SIZE, COLUMNS, KEYS
+    running_max, sum_exp, accumulator = _attend_to_cache(
+        queries, kv_cache, length, scaling, running_max, sum_exp, accumulator, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_N
     )
 
-    tl.store(outputs + places, weighted / total[:, None], inside)
-    slot = pairs + length * (2 * KEY_HEADS * SIZE) + column
-    tl.store(slot, new_key, column < SIZE)
-    tl.store(slot + KEY_HEADS * SIZE, new_value, column < SIZE)
+    tl.store(outputs + offsets, accumulator / sum_exp[:, None], in_bounds)
+    slot = kv_cache + length * (2 * KV_HEADS * HEAD_DIM) + dim
+    tl.store(slot, new_key, dim < HEAD_DIM)
+    tl.store(slot + KV_HEADS * HEAD_DIM, new_value, dim < HEAD_DIM)
 
 
 def attend_and_append(
     query: Tensor,  # [N, heads, D]
-    key: Tensor,  # [N, key heads, D]
-    value: Tensor,  # [N, key heads, D]
+    key: Tensor,  # [N, KV heads, D]
+    value: Tensor,  # [N, KV heads, D]
     scaling: float | None,
     *,
-    prompt_kv_cache: Tensor,  # [prompts, capacity, 2, key heads, D], contiguous: keys and values
+    prompt_kv_cache: Tensor,  # [prompts, capacity, 2, KV heads, D], contiguous: the prompts' KV cache
     prompt_lengths: Tensor,  # [prompts], int32
     prompt_of_sequence: Tensor,  # [N], int64
-    rollout_kv_cache: Tensor,  # [N, capacity, 2, key heads, D], contiguous
+    rollout_kv_cache: Tensor,  # [N, capacity, 2, KV heads, D], contiguous: the rollouts' KV cache
     rollout_length: Tensor,  # [], int32, below the capacity
 ) -> Tensor:
-    """[N, heads, D]. Each row reads its prompt, its own tokens and the new one, which is stored at `rollout_length`."""
+    """[N, heads, D]. Each rollout attends to its prompt, its own tokens and the new one, stored at `rollout_length`."""
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-    rows, key_heads, size = key.shape
-    sharing = query.shape[1] // key_heads
-    columns = max(_SMALLEST_PRODUCT, triton.next_power_of_2(size))
+    rollouts, kv_heads, head_dim = key.shape
+    gqa_group = query.shape[1] // kv_heads
+    block_d = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
     outputs = torch.empty_like(query)
     with torch.cuda.device_of(query):
-        _attend[(rows, key_heads)](
-            *(
-                query,
-                key,
-                value,
-                outputs,
-                prompt_kv_cache,
-                prompt_lengths,
-                prompt_of_sequence,
-                rollout_kv_cache,
-                rollout_length,
-            ),
-            *(prompt_kv_cache.shape[1], rollout_kv_cache.shape[1], size**-0.5 if scaling is None else scaling),
-            KEY_HEADS=key_heads,
-            SHARING=sharing,
-            SIZE=size,
-            HEADS=max(_SMALLEST_PRODUCT, triton.next_power_of_2(sharing)),
-            COLUMNS=columns,
-            KEYS=max(_SMALLEST_PRODUCT, min(64, _BYTES_PER_KEY_BLOCK // (columns * key.element_size()))),
+        _attend[(rollouts, kv_heads)](
+            *(query, key, value, outputs),
+            *(prompt_kv_cache, prompt_lengths, prompt_of_sequence, rollout_kv_cache, rollout_length),
+            *(prompt_kv_cache.shape[1], rollout_kv_cache.shape[1], head_dim**-0.5 if scaling is None else scaling),
+            KV_HEADS=kv_heads,
+            GQA_GROUP=gqa_group,
+            HEAD_DIM=head_dim,
+            BLOCK_H=max(_MIN_DOT_SIZE, triton.next_power_of_2(gqa_group)),
+            BLOCK_D=block_d,
+            BLOCK_N=max(_MIN_DOT_SIZE, min(64, _BYTES_PER_KEY_BLOCK // (block_d * key.element_size()))),
         )
     return outputs
