@@ -91,15 +91,15 @@ def _call(function: Callable[..., None], inputs: list[Tensor], outputs: list[Ten
             output.copy_(result)
         return
 
-    alive = [tensor.contiguous() for tensor in inputs] + outputs
-    addresses = [tensor.data_ptr() for tensor in alive]
+    keep_alive = [tensor.contiguous() for tensor in inputs] + outputs
+    addresses = [tensor.data_ptr() for tensor in keep_alive]
     if device.type == "cpu":
         function(None, addresses, *scalars)
         return
 
     def allocate(size: int) -> int:
-        alive.append(torch.empty(size, dtype=torch.uint8, device=device))
-        return alive[-1].data_ptr()
+        keep_alive.append(torch.empty(size, dtype=torch.uint8, device=device))
+        return keep_alive[-1].data_ptr()
 
     with torch.cuda.device(device):
         context = _native.CudaContext(device.index, torch.cuda.current_stream().cuda_stream, allocate)

@@ -6,7 +6,7 @@ from torch import Tensor
 from .advantages import group_normalize
 from .checks import check_tensor
 from .fused import LossOutput, fused_loss
-from .head import check_head
+from .head import check_lm_head
 from .objective import Aggregation, DistillObjective, token_weights
 from .sharding import unsharded
 from .surrogate import distill_surrogate
@@ -74,13 +74,13 @@ def linear_distill_loss(
     workspace_bytes: int | None = None,
     gradient_tolerance: float | None = None,
 ) -> LossOutput:
-    """The gated reverse KL, estimated from the sampled tokens, in three matrix passes.
+    """The gated reverse KL, estimated from the sampled tokens, in 3 GEMMs.
 
     `teacher_logprobs` is [B, T], and `gate` is [B] or [B, T]. Other arguments are those of `linear_policy_loss`.
     The "kl" metric is the mean of `logp - teacher`.
     """
     weight, bias = unsharded(weight), unsharded(bias)
-    dtype = check_head(hidden, weight, bias, workspace_bytes)
+    dtype = check_lm_head(hidden, weight, bias, workspace_bytes)
     targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature, softcap)
     check_tensor("teacher_logprobs", teacher_logprobs, "number", ("B", "T"))
     surrogate = distill_surrogate(
@@ -108,23 +108,23 @@ def linear_reverse_kl(
     workspace_bytes: int | None = None,
     gradient_tolerance: float | None = None,
 ) -> LossOutput:
-    """`gate * KL(student || teacher)` over the whole vocabulary, in four matrix passes.
+    """`gate * KL(student || teacher)` over the whole vocabulary, in 4 GEMMs.
 
     `teacher_hidden` is [B, T, H'] and `teacher_weight` is [V', H']; they get no gradient. Where V and V' differ,
-    the rows that only one head has are left out of both distributions, as `excluded_ids` are. `temperature` is
+    the ids that only one lm_head has are left out of both distributions, as `excluded_ids` are. `temperature` is
     the student's; the teacher's is 1. `token_ids` serve only for the returned log-probs.
     """
     weight, bias = unsharded(weight), unsharded(bias)
-    dtype = check_head(hidden, weight, bias, workspace_bytes)
+    dtype = check_lm_head(hidden, weight, bias, workspace_bytes)
     teacher_weight, teacher_bias = unsharded(teacher_weight), unsharded(teacher_bias)
-    teacher_dtype = check_head(teacher_hidden, teacher_weight, teacher_bias, None, prefix="teacher_")
+    teacher_dtype = check_lm_head(teacher_hidden, teacher_weight, teacher_bias, None, prefix="teacher_")
     check_tensor("teacher_hidden", teacher_hidden, "float", (hidden.shape[0], hidden.shape[1], "H"), hidden.device)
     targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature)
     vocab = weight.shape[0]
     if teacher_weight.shape[0] < vocab:
-        lacking = torch.arange(teacher_weight.shape[0], vocab, device=hidden.device)
+        missing_ids = torch.arange(teacher_weight.shape[0], vocab, device=hidden.device)
         given = targets.excluded_ids
-        targets = targets._replace(excluded_ids=lacking if given is None else torch.cat([given, lacking]))
+        targets = targets._replace(excluded_ids=missing_ids if given is None else torch.cat([given, missing_ids]))
     teacher = teacher_hidden, teacher_weight[:vocab], None if teacher_bias is None else teacher_bias[:vocab]
     surrogate = distill_surrogate(targets.mask, gate, None, None, None, None, DistillObjective(aggregation=aggregation))
     weights = token_weights(targets.mask, aggregation, denominator)

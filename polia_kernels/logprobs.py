@@ -6,19 +6,19 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from .gradients import HeadGradients, empty_gradients, finish_gradients
-from .head import Chunk, Head, check_head, row_step
+from .gradients import LmHeadGradients, empty_gradients, finish_gradients
+from .head import Chunk, Head, check_lm_head, kernel_backend
 from .scorer import Scorer
 from .sharding import unsharded
 from .tokens import (
-    GAIN,
+    GRAD_SCALE,
     ExcludedIds,
-    RowFactors,
     Scores,
     Targets,
+    TokenFactors,
     check_ids,
+    factor_out_scale,
     flat_positions,
-    in_common_unit,
     make_targets,
     zero_scores,
 )
@@ -66,7 +66,7 @@ def linear_logprobs(  # type: ignore[misc]  # the overloads leave the other keyw
         with_entropy: also return each distribution's entropy, likewise [B, T] and differentiable.
     """
     weight, bias = unsharded(weight), unsharded(bias)
-    dtype = check_head(hidden, weight, bias, workspace_bytes)
+    dtype = check_lm_head(hidden, weight, bias, workspace_bytes)
     targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature, softcap)
     logprobs, entropies = _forward(hidden, weight, bias, *targets, dtype, workspace_bytes, with_entropy)
     return (logprobs, entropies) if with_entropy else logprobs
@@ -98,31 +98,33 @@ def _forward(
 def _gradients(
     hidden: Tensor,
     weight: Tensor,
-    wanted: list[bool],
+    needs_grad: list[bool],
     bias: Tensor | None,
     token_ids: Tensor,
-    slopes: Tensor,
-    row_factors: Sequence[Tensor | None],
+    grad_logprobs: Tensor,
+    token_factors: Sequence[Tensor | None],
     excluded_ids: Tensor | None,
     temperature: float,
     softcap: float | None,
     dtype: torch.dtype,
     workspace_bytes: int | None,
 ) -> list[Tensor]:
-    targets = Targets(token_ids, slopes != 0, excluded_ids, temperature, softcap)
-    head, factors = Head(weight, bias, dtype), RowFactors._make(row_factors)
-    scorer = Scorer(head, hidden, targets, zero_scores(token_ids))
+    targets = Targets(token_ids, grad_logprobs != 0, excluded_ids, temperature, softcap)
+    lm_head, factors = Head(weight, bias, dtype), TokenFactors._make(token_factors)
+    scorer = Scorer(lm_head, hidden, targets, zero_scores(token_ids))
     is_fused = scorer.is_fused and factors.entropy is None
-    row_bytes = (scorer if is_fused else head).row_bytes(with_gradient=True)
-    chunks = head.split(flat_positions(targets.mask), row_bytes, workspace_bytes)
+    bytes_per_token = (scorer if is_fused else lm_head).bytes_per_token(with_gradient=True)
+    chunks = lm_head.split(flat_positions(targets.mask), bytes_per_token, workspace_bytes)
 
     def from_logits() -> Iterator[Chunk]:
-        for chunk, logits in head.project(hidden, chunks, with_gradient=True):
-            row_step(logits).gradient_rows(logits, chunk.positions, targets, factors, chunk.gradient)
+        for chunk, logits in lm_head.project(hidden, chunks, with_gradient=True):
+            kernel_backend(logits).write_logit_gradient(logits, chunk.positions, targets, factors, chunk.gradient)
             yield chunk
 
-    gradients = HeadGradients(head, hidden, weight, wanted, len(chunks), None)
-    gradients.add_all(scorer.score_chunks(chunks, with_gradient=True) if is_fused else from_logits(), slopes.take)
+    gradients = LmHeadGradients(lm_head, hidden, weight, needs_grad, len(chunks), None)
+    gradients.add_all(
+        scorer.score_chunks(chunks, with_gradient=True) if is_fused else from_logits(), grad_logprobs.take
+    )
     return gradients.result()
 
 
@@ -133,20 +135,22 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
     hidden, weight, bias, token_ids, mask, excluded_ids, logprobs, entropies = ctx.saved_tensors
-    wanted, temperature = list(ctx.needs_input_grad[:3]), ctx.settings[0]
-    slopes, entropy_slopes = (
-        torch.zeros_like(logprobs) if upstream is None else torch.where(mask, upstream / temperature, 0.0)
-        for upstream in upstreams
+    needs_grad, temperature = list(ctx.needs_input_grad[:3]), ctx.settings[0]
+    grad_logprobs, grad_entropies = (
+        torch.zeros_like(logprobs) if grad_output is None else torch.where(mask, grad_output / temperature, 0.0)
+        for grad_output in grad_outputs
     )
-    factors = RowFactors(logprobs, torch.full_like(logprobs, GAIN))
-    if ctx.with_entropy and upstreams[1] is not None:
-        slopes, factors = in_common_unit(logprobs, slopes, entropies, entropy_slopes)
-    gradients = _gradients(hidden, weight, wanted, bias, token_ids, slopes, list(factors), excluded_ids, *ctx.settings)
-    dtypes = [leaf.dtype if needed else None for leaf, needed in zip((hidden, weight, bias), wanted, strict=True)]
+    factors = TokenFactors(logprobs, torch.full_like(logprobs, GRAD_SCALE))
+    if ctx.with_entropy and grad_outputs[1] is not None:
+        grad_logprobs, factors = factor_out_scale(logprobs, grad_logprobs, entropies, grad_entropies)
+    gradients = _gradients(
+        hidden, weight, needs_grad, bias, token_ids, grad_logprobs, list(factors), excluded_ids, *ctx.settings
+    )
+    dtypes = [leaf.dtype if needed else None for leaf, needed in zip((hidden, weight, bias), needs_grad, strict=True)]
     # A tracer hands in tensor subclasses, and plans memory by itself.
-    finished = finish_gradients(gradients, slopes, None, dtypes, in_place=type(slopes) is Tensor)
+    finished = finish_gradients(gradients, grad_logprobs, None, dtypes, in_place=type(grad_logprobs) is Tensor)
     return (*finished, *[None] * 8)
 
 
@@ -154,4 +158,4 @@ _forward.register_fake(
     lambda hidden, *_: tuple(hidden.new_empty(hidden.shape[:2], dtype=torch.float32) for _ in range(2))
 )
 _forward.register_autograd(_backward, setup_context=_save)
-_gradients.register_fake(lambda hidden, weight, wanted, *_: empty_gradients(hidden, weight, wanted))
+_gradients.register_fake(lambda hidden, weight, needs_grad, *_: empty_gradients(hidden, weight, needs_grad))

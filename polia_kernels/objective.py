@@ -21,7 +21,7 @@ _CHOICES = {
 
 
 class Spans(NamedTuple):
-    """Adds `value` to the advantage of tokens [start, stop) of `row`. All are [S]; overlaps add up."""
+    """Adds `value` to the advantage of tokens [start, stop) of rollout `row`. All are [S]; overlaps add up."""
 
     row: Tensor
     start: Tensor

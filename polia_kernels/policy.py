@@ -9,11 +9,11 @@ from torch.autograd.function import once_differentiable
 
 from .checks import check_tensor
 from .fused import LossOutput, fused_loss, summarize
-from .head import check_head, row_step
+from .head import check_lm_head, kernel_backend
 from .objective import PolicyObjective, Spans, token_weights
 from .sharding import unsharded
 from .surrogate import apply_surrogate, build_surrogate, policy_surrogate
-from .tokens import ExcludedIds, RowFactors, Scores, Targets, check_ids, flat_positions, make_targets, zero_scores
+from .tokens import ExcludedIds, Scores, Targets, TokenFactors, check_ids, flat_positions, make_targets, zero_scores
 
 _DEFAULT_OBJECTIVE = PolicyObjective()
 
@@ -39,25 +39,25 @@ def linear_policy_loss(
     workspace_bytes: int | None = None,
     gradient_tolerance: float | None = None,
 ) -> LossOutput:
-    """The output head and the policy loss in one: three matrix passes, two with a frozen head.
+    """The lm_head fused with the policy loss: 3 GEMMs instead of 4, and 2 with a frozen lm_head.
 
-    A token's slope depends only on its own log-prob, so the gradients are computed along with the loss, and
-    backward only scales them. Other arguments are those of `linear_logprobs`.
+    A token's d loss / d logprob depends only on its own log-prob, so the gradients are computed along with the loss,
+    and backward only scales them. Other arguments are those of `linear_logprobs`.
 
     Args:
         advantages: [B] or [B, T].
-        spans: extra advantage on stretches of tokens, such as the tokens of a bounding box.
+        spans: extra advantage on ranges of tokens, such as the tokens of a bounding box.
         old_logprobs: [B, T], of the policy that sampled the tokens. By default, the current log-probs.
         ref_logprobs: [B, T], of the reference model.
         sampler_logprobs: [B, T], as an inference engine reported them. Each token's surrogate is then weighted by
             `min(exp(old - sampler), objective.importance_cap)`, detached; by 1 where the engine gave NaN.
         importance_weights: [B] or [B, T], weights of your own on the surrogate. Neither kind touches the KL term.
         denominator: the whole optimiser step's count, when this call is one of its micro-batches.
-        gradient_tolerance: makes the gradients approximate and cheaper. The vocabulary's lightest columns, which
-            together hold at most this share of the logit gradient's absolute sum, skip the gradient products.
+        gradient_tolerance: makes the gradients approximate and cheaper. The vocabulary's smallest columns, which
+            together hold at most this share of the logit gradient's absolute sum, skip the gradient GEMMs.
     """
     weight, bias = unsharded(weight), unsharded(bias)
-    dtype = check_head(hidden, weight, bias, workspace_bytes)
+    dtype = check_lm_head(hidden, weight, bias, workspace_bytes)
     targets = make_targets(hidden, token_ids, mask, excluded_ids, temperature, softcap)
     surrogate = policy_surrogate(
         targets.mask, advantages, spans, old_logprobs, ref_logprobs, sampler_logprobs, importance_weights, objective
@@ -90,12 +90,12 @@ def policy_loss(
     )
     weights = token_weights(targets.mask, objective.aggregation, denominator)
     scores = _score_logits(logits.detach(), *targets, *surrogate)
-    output, slopes = summarize(scores, targets, weights)
-    factors = RowFactors(output.logprobs, slopes)
+    output, grad_logprobs = summarize(scores, targets, weights)
+    factors = TokenFactors(output.logprobs, grad_logprobs)
     if objective.entropy_coef != 0:
-        entropy_slopes = weights * (-objective.entropy_coef / targets.temperature)
-        factors = RowFactors(output.logprobs, slopes, Scores.of(scores).entropy, entropy_slopes)
-    loss = _KnownSlopes.apply(
+        grad_entropies = weights * (-objective.entropy_coef / targets.temperature)
+        factors = TokenFactors(output.logprobs, grad_logprobs, Scores.of(scores).entropy, grad_entropies)
+    loss = _PrecomputedGradLogprobs.apply(
         logits, output.loss, targets.temperature, *factors, targets.token_ids, targets.excluded_ids
     )
     return output._replace(loss=loss)
@@ -116,7 +116,7 @@ def _score_logits(
     check_ids(targets, logits.shape[2])
     surrogate = build_surrogate(surrogate_tensors, surrogate_numbers)
     scores, positions = zero_scores(token_ids), flat_positions(mask)
-    row_step(logits).score_rows(logits, positions, targets, scores, None)
+    kernel_backend(logits).score_tokens(logits, positions, targets, scores, None)
     apply_surrogate(surrogate, positions, mask, scores)
     return scores
 
@@ -125,20 +125,20 @@ def _score_logits(
 def _logit_gradient(
     logits: Tensor,
     logprobs: Tensor,
-    slopes: Tensor,
+    grad_logprobs: Tensor,
     entropies: Tensor | None,
-    entropy_slopes: Tensor | None,
+    grad_entropies: Tensor | None,
     token_ids: Tensor,
     excluded_ids: Tensor | None,
     temperature: float,
 ) -> Tensor:
-    live = slopes != 0 if entropy_slopes is None else (slopes != 0) | (entropy_slopes != 0)
-    moving, still = flat_positions(live), flat_positions(~live)
+    has_gradient = grad_logprobs != 0 if grad_entropies is None else (grad_logprobs != 0) | (grad_entropies != 0)
+    with_gradient, without_gradient = flat_positions(has_gradient), flat_positions(~has_gradient)
     gradient = logits.new_empty(logits.shape)
-    gradient.flatten(0, 1).index_fill_(0, still, 0.0)
-    targets = Targets(token_ids, live, excluded_ids, temperature, None)
-    factors = RowFactors(logprobs, slopes, entropies, entropy_slopes)
-    row_step(logits).gradient_rows(logits, moving, targets, factors, gradient)
+    gradient.flatten(0, 1).index_fill_(0, without_gradient, 0.0)
+    targets = Targets(token_ids, has_gradient, excluded_ids, temperature, None)
+    factors = TokenFactors(logprobs, grad_logprobs, entropies, grad_entropies)
+    kernel_backend(logits).write_logit_gradient(logits, with_gradient, targets, factors, gradient)
     return gradient
 
 
@@ -146,7 +146,7 @@ _score_logits.register_fake(lambda logits, token_ids, *_: zero_scores(token_ids)
 _logit_gradient.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
 
 
-class _KnownSlopes(torch.autograd.Function):
+class _PrecomputedGradLogprobs(torch.autograd.Function):
     """Ties a loss to its logits. Their gradient waits for backward, so that it is written once, fully scaled."""
 
     @staticmethod
@@ -157,7 +157,12 @@ class _KnownSlopes(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        logits, logprobs, slopes, entropies, entropy_slopes, *ids = ctx.saved_tensors
-        factors = logprobs, slopes * upstream, entropies, None if entropy_slopes is None else entropy_slopes * upstream
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        logits, logprobs, grad_logprobs, entropies, grad_entropies, *ids = ctx.saved_tensors
+        factors = (
+            logprobs,
+            grad_logprobs * grad_output,
+            entropies,
+            None if grad_entropies is None else grad_entropies * grad_output,
+        )
         return (_logit_gradient(logits, *factors, *ids, ctx.temperature), *[None] * 8)

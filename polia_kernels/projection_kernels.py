@@ -8,13 +8,13 @@ import math
 import triton
 import triton.language as tl
 
-from .tokens import FLOOR, GAIN, Scores
+from .tokens import GRAD_SCALE, MIN_LOGIT, Scores
 
-_FLOOR = tl.constexpr(FLOOR)
-_GAIN = tl.constexpr(GAIN)
+_MIN_LOGIT = tl.constexpr(MIN_LOGIT)
+_GRAD_SCALE = tl.constexpr(GRAD_SCALE)
 _LN2 = tl.constexpr(math.log(2))
 _SCORE_FIELDS = tl.constexpr(len(Scores._fields))
-# No stored value exceeds 2 ** this, which leaves room for a row's sum and for a small slope divided by it.
+# No stored value exceeds 2 ** this, which leaves room for a token's sum and for a small grad_logprob divided by it.
 _HEADROOM = tl.constexpr(56.0)
 
 
@@ -31,26 +31,26 @@ def gather_kernel(
     offsets: tl.tensor,
     scale: tl.tensor,
     states: tl.tensor,
-    tokens: tl.tensor,
-    token_logits: tl.tensor,
-    SIZE: tl.constexpr,
+    target_ids: tl.tensor,
+    target_logits: tl.tensor,
+    HIDDEN_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program per token: copies out its state and its id, and computes its own logit."""
-    row = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + row)
-    token = tl.load(token_ids + position)
+    """One program per token: copies out its hidden state and its id, and computes its target logit."""
+    index = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + index)
+    target_id = tl.load(token_ids + position)
     source = hidden + position // length * rollout_stride + position % length * step_stride
-    products = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, SIZE, BLOCK):
+    dot = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, HIDDEN_SIZE, BLOCK):
         features = start + tl.arange(0, BLOCK).to(tl.int64)
-        inside = features < SIZE
-        state = tl.load(source + features * feature_stride, mask=inside, other=0.0).to(states.dtype.element_ty)
-        tl.store(states + row * SIZE + features, state, mask=inside)
-        own = tl.load(weight + token * SIZE + features, mask=inside, other=0.0)
-        products += state.to(tl.float32) * own.to(tl.float32)
-    tl.store(tokens + row, token.to(tl.int32))
-    tl.store(token_logits + row, tl.sum(products, 0) * scale + tl.load(offsets + token))
+        in_bounds = features < HIDDEN_SIZE
+        state = tl.load(source + features * feature_stride, mask=in_bounds, other=0.0).to(states.dtype.element_ty)
+        tl.store(states + index * HIDDEN_SIZE + features, state, mask=in_bounds)
+        target_weight = tl.load(weight + target_id * HIDDEN_SIZE + features, mask=in_bounds, other=0.0)
+        dot += state.to(tl.float32) * target_weight.to(tl.float32)
+    tl.store(target_ids + index, target_id.to(tl.int32))
+    tl.store(target_logits + index, tl.sum(dot, 0) * scale + tl.load(offsets + target_id))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -60,56 +60,57 @@ def project_kernel(
     stored: tl.tensor_descriptor,
     offsets: tl.tensor,
     scale: tl.tensor,
-    tokens: tl.tensor,
-    token_logits: tl.tensor,
+    target_ids: tl.tensor,
+    target_logits: tl.tensor,
     partials: tl.tensor,
     count: tl.tensor,
-    SIZE: tl.constexpr,
-    TILES: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    GROUP: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
+    VOCAB_TILES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GROUP_M: tl.constexpr,
 ) -> None:
-    """Stores `2 ** (logit - token's logit - lift)`, with 0 for the token itself, and each tile's row sums.
+    """Stores `2 ** (logit - target logit - shift)`, with 0 for the target itself, and each tile's sums per token.
 
-    `lift` is 0 unless the tile would overflow. `partials` [3, TILES, count] gets it, the mass and the moment.
-    Each program stays resident and takes many tiles, so that one tile's loads overlap the last one's ending.
+    `shift` is 0 unless the tile would overflow. `partials` [3, VOCAB_TILES, count] gets it, `sum_exp` and `sum_z_exp`,
+    the sum of `z * 2 ** z` over the exponents `z`. The kernel is persistent: each program takes many tiles, so that
+    one tile's loads overlap the previous one's epilogue.
     """
-    row_tiles = tl.cdiv(count, ROWS)
-    for tile in tl.range(tl.program_id(0), row_tiles * TILES, tl.num_programs(0), flatten=True):
-        row_tile, column_tile = _place(tile, row_tiles, TILES, GROUP)
-        logits = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for depth in range(0, SIZE, DEPTH):
-            left, right = states.load([row_tile * ROWS, depth]), weight.load([column_tile * COLUMNS, depth])
+    token_tiles = tl.cdiv(count, BLOCK_M)
+    for tile in tl.range(tl.program_id(0), token_tiles * VOCAB_TILES, tl.num_programs(0), flatten=True):
+        token_tile, vocab_tile = _tile_coordinates(tile, token_tiles, VOCAB_TILES, GROUP_M)
+        logits = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for k in range(0, HIDDEN_SIZE, BLOCK_K):
+            left, right = states.load([token_tile * BLOCK_M, k]), weight.load([vocab_tile * BLOCK_N, k])
             logits = tl.dot(left, right.T, logits)
 
-        rows = row_tile * ROWS + tl.arange(0, ROWS)
-        inside = rows < count
-        token_logit = tl.load(token_logits + rows, mask=inside, other=0.0)
-        own_column = tl.load(tokens + rows, mask=inside, other=0) - column_tile * COLUMNS
-        logits = logits * scale + tl.load(offsets + column_tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        logits = tl.where(tl.arange(0, COLUMNS)[None, :] == own_column[:, None], _FLOOR, logits)
-        origin = tl.maximum(token_logit, tl.max(logits, 1) - _HEADROOM)
+        tokens = token_tile * BLOCK_M + tl.arange(0, BLOCK_M)
+        in_bounds = tokens < count
+        target_logit = tl.load(target_logits + tokens, mask=in_bounds, other=0.0)
+        target_column = tl.load(target_ids + tokens, mask=in_bounds, other=0) - vocab_tile * BLOCK_N
+        logits = logits * scale + tl.load(offsets + vocab_tile * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+        logits = tl.where(tl.arange(0, BLOCK_N)[None, :] == target_column[:, None], _MIN_LOGIT, logits)
+        origin = tl.maximum(target_logit, tl.max(logits, 1) - _HEADROOM)
         exponents = logits - origin[:, None]
         powers = tl.exp2(exponents)
-        out = partials + column_tile.to(tl.int64) * count + rows
-        plane = count.to(tl.int64) * TILES
-        tl.store(out, origin - token_logit, mask=inside)
-        tl.store(out + plane, tl.sum(powers, 1), mask=inside)
-        tl.store(out + 2 * plane, tl.sum(powers * exponents, 1), mask=inside)
+        out = partials + vocab_tile.to(tl.int64) * count + tokens
+        plane = count.to(tl.int64) * VOCAB_TILES
+        tl.store(out, origin - target_logit, mask=in_bounds)
+        tl.store(out + plane, tl.sum(powers, 1), mask=in_bounds)
+        tl.store(out + 2 * plane, tl.sum(powers * exponents, 1), mask=in_bounds)
         if stored is not None:
-            stored.store([row_tile * ROWS, column_tile * COLUMNS], powers.to(stored.dtype))
+            stored.store([token_tile * BLOCK_M, vocab_tile * BLOCK_N], powers.to(stored.dtype))
 
 
 @triton.jit
-def _place(
-    tile: tl.tensor, row_tiles: tl.tensor, TILES: tl.constexpr, GROUP: tl.constexpr
+def _tile_coordinates(
+    tile: tl.tensor, token_tiles: tl.tensor, VOCAB_TILES: tl.constexpr, GROUP_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles go down GROUP row tiles before they go across, so that their states stay in the cache."""
-    first = tile // (GROUP * TILES) * GROUP
-    height = tl.minimum(row_tiles - first, GROUP)
-    within = tile % (GROUP * TILES)
+    """Grouped ordering: go down GROUP_M token tiles before going across, so that their states stay in the cache."""
+    first = tile // (GROUP_M * VOCAB_TILES) * GROUP_M
+    height = tl.minimum(token_tiles - first, GROUP_M)
+    within = tile % (GROUP_M * VOCAB_TILES)
     return first + within % height, within // height
 
 
@@ -118,49 +119,52 @@ def merge_kernel(
     partials: tl.tensor,
     count: tl.tensor,
     positions: tl.tensor,
-    tokens: tl.tensor,
+    target_ids: tl.tensor,
     scores: tl.tensor,
     stored: tl.tensor,
     stored_stride: tl.tensor,
-    row_scales: tl.tensor,
-    TILES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
+    token_scales: tl.tensor,
+    VOCAB_TILES: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Adds up the tiles of a few rows, and makes each stored row a multiple of `one_hot - softmax`."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    inside = rows < count
-    plane = count.to(tl.int64) * TILES
-    top, others, moment = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
-    for start in range(0, TILES, BLOCK):
+    """Adds up the tiles of a few tokens, and makes what is stored for each a multiple of `one_hot - softmax`."""
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    in_bounds = tokens < count
+    plane = count.to(tl.int64) * VOCAB_TILES
+    running_max = tl.zeros([BLOCK_M], tl.float32)
+    sum_exp_others = tl.zeros([BLOCK_M], tl.float32)
+    sum_z_exp = tl.zeros([BLOCK_M], tl.float32)
+    for start in range(0, VOCAB_TILES, BLOCK):
         tiles = start + tl.arange(0, BLOCK).to(tl.int64)
-        source = partials + tiles[:, None] * count + rows[None, :]
-        present = (tiles[:, None] < TILES) & inside[None, :]
-        lifts = tl.load(source, mask=present, other=0.0)
-        masses = tl.load(source + plane, mask=present, other=0.0)
-        moments = tl.load(source + 2 * plane, mask=present, other=0.0)
-        new_top = tl.maximum(top, tl.max(lifts, 0))
-        drop, drops = top - new_top, lifts - new_top[None, :]
-        moment = tl.exp2(drop) * (moment + drop * others) + tl.sum(tl.exp2(drops) * (moments + drops * masses), 0)
-        others = tl.exp2(drop) * others + tl.sum(tl.exp2(drops) * masses, 0)
-        top = new_top
-    own = tl.exp2(-top)
-    total = own + others
-    log_total = tl.log(total)
-    out = scores + tl.load(positions + rows, mask=inside, other=0) * _SCORE_FIELDS
-    tl.store(out, -top * _LN2 - log_total, mask=inside)
-    tl.store(out + 1, log_total - (moment - top * own) / total * _LN2, mask=inside)
+        source = partials + tiles[:, None] * count + tokens[None, :]
+        tile_in_bounds = (tiles[:, None] < VOCAB_TILES) & in_bounds[None, :]
+        shifts = tl.load(source, mask=tile_in_bounds, other=0.0)
+        tile_sum_exp = tl.load(source + plane, mask=tile_in_bounds, other=0.0)
+        tile_sum_z_exp = tl.load(source + 2 * plane, mask=tile_in_bounds, other=0.0)
+        new_max = tl.maximum(running_max, tl.max(shifts, 0))
+        drop, drops = running_max - new_max, shifts - new_max[None, :]
+        sum_z_exp = tl.exp2(drop) * (sum_z_exp + drop * sum_exp_others)
+        sum_z_exp += tl.sum(tl.exp2(drops) * (tile_sum_z_exp + drops * tile_sum_exp), 0)
+        sum_exp_others = tl.exp2(drop) * sum_exp_others + tl.sum(tl.exp2(drops) * tile_sum_exp, 0)
+        running_max = new_max
+    target_exp = tl.exp2(-running_max)
+    sum_exp = target_exp + sum_exp_others
+    log_sum_exp = tl.log(sum_exp)
+    out = scores + tl.load(positions + tokens, mask=in_bounds, other=0) * _SCORE_FIELDS
+    tl.store(out, -running_max * _LN2 - log_sum_exp, mask=in_bounds)
+    tl.store(out + 1, log_sum_exp - (sum_z_exp - running_max * target_exp) / sum_exp * _LN2, mask=in_bounds)
 
     if stored is not None:
-        row = stored + rows * stored_stride
-        if tl.max(top, 0) > 0:  # only for a token of probability below about 1e-17
-            for tile in range(TILES):
-                lift = tl.load(partials + tile * count.to(tl.int64) + rows, mask=inside, other=0.0)
-                cells = row[:, None] + tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-                lowered = tl.load(cells, mask=inside[:, None]) * tl.exp2(lift - top)[:, None]
-                tl.store(cells, lowered.to(stored.dtype.element_ty), mask=inside[:, None])
-            tl.debug_barrier()  # another thread may have held the token's own cell
-        token = tl.load(tokens + rows, mask=inside, other=0)
-        tl.store(row + token, (-others).to(stored.dtype.element_ty), mask=inside)
-        tl.store(row_scales + rows, -1 / total * _GAIN, mask=inside)
+        stored_ptrs = stored + tokens * stored_stride
+        if tl.max(running_max, 0) > 0:  # only for a token of probability below about 1e-17
+            for tile in range(VOCAB_TILES):
+                shift = tl.load(partials + tile * count.to(tl.int64) + tokens, mask=in_bounds, other=0.0)
+                pointers = stored_ptrs[:, None] + tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+                rescaled = tl.load(pointers, mask=in_bounds[:, None]) * tl.exp2(shift - running_max)[:, None]
+                tl.store(pointers, rescaled.to(stored.dtype.element_ty), mask=in_bounds[:, None])
+            tl.debug_barrier()  # another thread may have held the target's element
+        target_id = tl.load(target_ids + tokens, mask=in_bounds, other=0)
+        tl.store(stored_ptrs + target_id, (-sum_exp_others).to(stored.dtype.element_ty), mask=in_bounds)
+        tl.store(token_scales + tokens, -1 / sum_exp * _GRAD_SCALE, mask=in_bounds)

@@ -1,7 +1,7 @@
-"""The row step on a CPU: the PyTorch twin of `rows_triton`.
+"""The per-token kernels on a CPU: the PyTorch equivalent of `rows_triton`.
 
-`positions` [N] names the tokens to work on, as `b * T + t`. `logits` is either a chunk [N, V] with one row
-per position, whose excluded columns may be overwritten, or the whole batch [B, T, V], which is left unchanged.
+`positions` [N] names the tokens to work on, as `b * T + t`. `logits` is either a chunk [N, V] of just those
+tokens, whose excluded columns may be overwritten, or the whole batch [B, T, V], which is left unchanged.
 `gradient` has the shape of `logits` and is contiguous; for a chunk it may be `logits` itself.
 """
 
@@ -12,47 +12,51 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .tokens import GAIN, SERIES_RANGE, RowFactors, Scores, Surrogate, Targets
+from .tokens import GRAD_SCALE, SERIES_RANGE, Scores, Surrogate, Targets, TokenFactors
 
-# Rows are taken a few at a time, so that all sweeps after the first hit the cache.
+# Tokens are taken a few at a time, so that all passes after the first hit the cache.
 _BLOCK_ELEMENTS = 1 << 20
 # exp() of less is lost in any sum, and would be slow to compute and to multiply.
 _LOWEST_EXPONENT = -60.0
 
 
-def score_rows(logits: Tensor, positions: Tensor, targets: Targets, scores: Tensor, gradient: Tensor | None) -> None:
-    """Fills the log-prob and entropy of `scores` [B, T, 6], and `gradient` with GAIN * (one_hot - softmax)."""
+def score_tokens(logits: Tensor, positions: Tensor, targets: Targets, scores: Tensor, gradient: Tensor | None) -> None:
+    """Fills the log-prob and entropy of `scores` [B, T, 6], and `gradient` with GRAD_SCALE * (one_hot - softmax)."""
     fields = logits.new_empty((len(positions), 2), dtype=torch.float32)
-    for block, rows, tokens in _blocks(logits, positions, targets):
-        cap_slopes = _cap_slopes(rows, targets)
-        rows = _tempered(rows, rows.amax(dim=1, keepdim=True), targets)
-        token_logit = rows.gather(1, tokens)
-        weights = _exp(rows, targets)
-        mass = weights.sum(dim=1, keepdim=True)
-        log_mass = mass.log()
-        logprob, entropy = token_logit - log_mass, log_mass - rows.mul_(weights).sum(dim=1, keepdim=True) / mass
+    for block, block_logits, target_ids in _blocks(logits, positions, targets):
+        softcap_grad = _softcap_derivative(block_logits, targets)
+        block_logits = _shift_and_scale(block_logits, block_logits.amax(dim=1, keepdim=True), targets)
+        target_logit = block_logits.gather(1, target_ids)
+        weights = _exp(block_logits, targets)
+        sum_exp = weights.sum(dim=1, keepdim=True)
+        log_sum_exp = sum_exp.log()
+        logprob = target_logit - log_sum_exp
+        entropy = log_sum_exp - block_logits.mul_(weights).sum(dim=1, keepdim=True) / sum_exp
         torch.cat([logprob, entropy], dim=1, out=fields[block])
         if gradient is not None:
-            weights.mul_(-GAIN / mass).scatter_(1, tokens, -GAIN * torch.expm1(logprob))
-            _store(gradient, block, positions, weights, cap_slopes)
+            weights.mul_(-GRAD_SCALE / sum_exp).scatter_(1, target_ids, -GRAD_SCALE * torch.expm1(logprob))
+            _store(gradient, block, positions, weights, softcap_grad)
     scores.view(-1, len(Scores._fields))[positions, :2] = fields
 
 
-def gradient_rows(logits: Tensor, positions: Tensor, targets: Targets, factors: RowFactors, gradient: Tensor) -> None:
+def write_logit_gradient(
+    logits: Tensor, positions: Tensor, targets: Targets, factors: TokenFactors, gradient: Tensor
+) -> None:
     """Fills `gradient`, for tokens that have been scored already."""
-    for block, rows, tokens in _blocks(logits, positions, targets):
-        own = positions[block, None]
-        logprob, factor = factors.logprob.take(own), factors.logprob_factor.take(own)
-        cap_slopes = _cap_slopes(rows, targets)
-        log_softmax = _tempered(rows, rows.gather(1, tokens), targets).add_(logprob)
-        values, spread = _exp(log_softmax, targets), None
+    for block, block_logits, target_ids in _blocks(logits, positions, targets):
+        block_positions = positions[block, None]
+        logprob, factor = factors.logprob.take(block_positions), factors.logprob_factor.take(block_positions)
+        softcap_grad = _softcap_derivative(block_logits, targets)
+        log_softmax = _shift_and_scale(block_logits, block_logits.gather(1, target_ids), targets).add_(logprob)
+        values, entropy_term = _exp(log_softmax, targets), None
         if factors.entropy is not None and factors.entropy_factor is not None:
-            spread = log_softmax.add_(factors.entropy.take(own)).mul_(values).mul_(factors.entropy_factor.take(own))
-        values.mul_(-factor).scatter_(1, tokens, -factor * torch.expm1(logprob))
-        _store(gradient, block, positions, values if spread is None else values.sub_(spread), cap_slopes)
+            entropy_term = log_softmax.add_(factors.entropy.take(block_positions)).mul_(values)
+            entropy_term.mul_(factors.entropy_factor.take(block_positions))
+        values.mul_(-factor).scatter_(1, target_ids, -factor * torch.expm1(logprob))
+        _store(gradient, block, positions, values if entropy_term is None else values.sub_(entropy_term), softcap_grad)
 
 
-def divergence_rows(
+def score_divergence(
     logits: Tensor,
     teacher_logits: Tensor,
     positions: Tensor,
@@ -61,20 +65,20 @@ def divergence_rows(
     scores: Tensor,
     gradient: Tensor | None,
 ) -> None:
-    """Scores `gate * KL(student || teacher)` on a chunk, and fills `gradient` with GAIN * d KL / d logit.
+    """Scores `gate * KL(student || teacher)` on a chunk, and fills `gradient` with GRAD_SCALE * d KL / d logit.
 
     With `v` the gap between the two models' logits, less its mean under the student's `p`, the gradient is
     `p * v` and the KL is `log(1 + sum p * (exp(-v) - 1 + v))`. No term of that sum is negative, so nothing
     cancels when the models nearly agree. Columns that the teacher lacks are among the excluded ids.
     """
     fields = logits.new_empty((3, len(positions)))
-    for block, rows, tokens in _blocks(logits, positions, targets):
-        teacher = pad(teacher_logits[block], (0, rows.shape[1] - teacher_logits.shape[1]))
+    for block, block_logits, target_ids in _blocks(logits, positions, targets):
+        teacher = pad(teacher_logits[block], (0, block_logits.shape[1] - teacher_logits.shape[1]))
         if targets.excluded_ids is not None:
             teacher.index_fill_(1, targets.excluded_ids, -torch.inf)
         # Measured from the sampled token, so that an offset between the models costs no digits.
-        student = _tempered(rows, rows.gather(1, tokens), targets)
-        teacher.sub_(teacher.gather(1, tokens))
+        student = _shift_and_scale(block_logits, block_logits.gather(1, target_ids), targets)
+        teacher.sub_(teacher.gather(1, target_ids))
         gaps = _without_excluded(student - teacher, targets)
         normalizer, teacher_normalizer = (x.logsumexp(dim=1, keepdim=True) for x in (student, teacher))
         log_p = student.sub_(normalizer)
@@ -88,13 +92,13 @@ def divergence_rows(
         entropy = -(p * log_p).sum(dim=1, keepdim=True)
         fields[:, block] = torch.cat([-normalizer, entropy, torch.where(direct > 1, direct, excess.log1p())], dim=1).T
         if gradient is not None:
-            gradient[block] = v.mul_(p).mul_(GAIN)
+            gradient[block] = v.mul_(p).mul_(GRAD_SCALE)
     logprob, entropy, kl = fields
     gate = gates.take(positions)
     scores.view(-1, len(Scores._fields))[positions, :5] = torch.stack([logprob, entropy, gate * kl, gate, kl], dim=1)
 
 
-def surrogate_rows(positions: Tensor, scores: Tensor, rollout_log_ratios: Tensor | None, surrogate: Surrogate) -> None:
+def score_surrogate(positions: Tensor, scores: Tensor, rollout_log_ratios: Tensor | None, surrogate: Surrogate) -> None:
     """From the log-prob and entropy in `scores`, fills the rest. `rollout_log_ratios` [B] replace the tokens' own."""
     table = scores.view(-1, len(Scores._fields))
     logprobs, entropies = table[positions, :2].unbind(1)
@@ -103,11 +107,11 @@ def surrogate_rows(positions: Tensor, scores: Tensor, rollout_log_ratios: Tensor
     if surrogate.teacher_logprobs is not None:
         gap = logprobs - surrogate.teacher_logprobs.take(positions)
         advantage = -advantage * gap.clamp(-surrogate.gap_clip, surrogate.gap_clip)
-    old, own_log_ratio = logprobs, torch.zeros_like(logprobs)
+    old, token_log_ratio = logprobs, torch.zeros_like(logprobs)
     if surrogate.old_logprobs is not None:
         old = surrogate.old_logprobs.take(positions)
-        own_log_ratio = logprobs - old
-    log_ratio = own_log_ratio if rollout_log_ratios is None else rollout_log_ratios[positions // scores.shape[1]]
+        token_log_ratio = logprobs - old
+    log_ratio = token_log_ratio if rollout_log_ratios is None else rollout_log_ratios[positions // scores.shape[1]]
 
     limit, clip_weight = surrogate.log_ratio_clip, bool(surrogate.clip_weight)
     ratio = torch.where(advantage == 0, 1.0, log_ratio.clamp(-limit, limit).exp())
@@ -120,27 +124,27 @@ def surrogate_rows(positions: Tensor, scores: Tensor, rollout_log_ratios: Tensor
         loss = loss * torch.where(sampler.isnan(), 1.0, (old - sampler).exp().clamp_max(surrogate.importance_cap))
     if surrogate.importance_weights is not None:
         loss = loss * surrogate.importance_weights.take(positions)
-    loss, slope = (loss * logprobs, loss) if clip_weight else (loss, torch.where(clipped, 0.0, loss))
+    loss, grad_logprob = (loss * logprobs, loss) if clip_weight else (loss, torch.where(clipped, 0.0, loss))
 
-    k = own_log_ratio if surrogate.kl_to_old else torch.zeros_like(logprobs)
+    k = token_log_ratio if surrogate.kl_to_old else torch.zeros_like(logprobs)
     if surrogate.ref_logprobs is not None:
         k = surrogate.ref_logprobs.take(positions) - logprobs
-    growth = torch.expm1(k)
-    kl, kl_slope = growth - k, growth if surrogate.kl_to_old else -growth
+    expm1_k = torch.expm1(k)
+    kl, kl_grad = expm1_k - k, expm1_k if surrogate.kl_to_old else -expm1_k
     if surrogate.kl_times_ratio:
-        kl, kl_slope = kl * own_log_ratio.exp(), (kl + kl_slope) * own_log_ratio.exp()
+        kl, kl_grad = kl * token_log_ratio.exp(), (kl + kl_grad) * token_log_ratio.exp()
     if surrogate.kl_coef != 0:
-        loss, slope = loss + surrogate.kl_coef * kl, slope + surrogate.kl_coef * kl_slope
+        loss, grad_logprob = loss + surrogate.kl_coef * kl, grad_logprob + surrogate.kl_coef * kl_grad
     loss = loss - surrogate.entropy_coef * entropies
-    table[positions, 2:] = torch.stack([loss, slope, kl if gap is None else gap, clipped.float()], dim=1)
+    table[positions, 2:] = torch.stack([loss, grad_logprob, kl if gap is None else gap, clipped.float()], dim=1)
 
 
-def column_masses(gradient: Tensor, slopes: Tensor) -> Tensor:
-    """fp32 [V]: each column's sum of `|slopes * gradient|`, for `gradient` [N, V] and `slopes` [N]."""
-    masses, size = slopes.new_zeros(gradient.shape[1]), _block_rows(gradient)
-    for rows, weights in zip(gradient.split(size), slopes.abs().split(size), strict=True):
-        torch.addmv(masses, rows.abs().T, weights, out=masses)
-    return masses
+def column_abs_sums(gradient: Tensor, grad_logprobs: Tensor) -> Tensor:
+    """fp32 [V]: each column's sum of `|grad_logprobs * gradient|`, for `grad_logprobs` [N] and `gradient` [N, V]."""
+    abs_sums, size = grad_logprobs.new_zeros(gradient.shape[1]), _tokens_per_block(gradient)
+    for block, weights in zip(gradient.split(size), grad_logprobs.abs().split(size), strict=True):
+        torch.addmv(abs_sums, block.abs().T, weights, out=abs_sums)
+    return abs_sums
 
 
 def gather_columns(gradient: Tensor, columns: Tensor) -> Tensor:
@@ -148,41 +152,45 @@ def gather_columns(gradient: Tensor, columns: Tensor) -> Tensor:
     return gradient.index_select(1, columns)
 
 
-def scale_rows(gradient: Tensor, factors: Tensor, out: Tensor) -> None:
+def scale_gradient(gradient: Tensor, factors: Tensor, out: Tensor) -> None:
     """`out = gradient * factors`, rounded once. `factors` is a scalar or [..., 1]; `out` may be `gradient`."""
     if factors.dim() == 0 and factors == 1:
         out.copy_(gradient)
         return
-    # A CPU converts whole operands before it multiplies, so it takes a few rows at a time.
+    # A CPU converts whole operands before it multiplies, so it takes a block at a time.
     count = gradient.shape[:-1].numel()
     matrices = (tensor.reshape(count, gradient.shape[-1]) for tensor in (gradient, out))
     scales = factors.expand(*gradient.shape[:-1], 1).reshape(count, 1)
-    for rows, into, scale in zip(*(matrix.split(1024) for matrix in (*matrices, scales)), strict=True):
-        torch.mul(rows, scale, out=into)
+    for block, into, scale in zip(*(matrix.split(1024) for matrix in (*matrices, scales)), strict=True):
+        torch.mul(block, scale, out=into)
 
 
-def _block_rows(matrix: Tensor) -> int:
+def _tokens_per_block(matrix: Tensor) -> int:
     return max(2, _BLOCK_ELEMENTS // matrix.shape[-1])
 
 
 def _blocks(logits: Tensor, positions: Tensor, targets: Targets) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yields a slice of the positions, fp32 logits [n, V], and token ids [n, 1]."""
-    size = _block_rows(logits)
+    size = _tokens_per_block(logits)
     for start in range(0, len(positions), size):
         block = slice(start, start + size)
-        own = positions[block]
-        rows = logits[block] if logits.dim() == 2 else logits[own // logits.shape[1], own % logits.shape[1]]
-        rows = rows.float()
+        block_positions = positions[block]
+        block_logits = (
+            logits[block]
+            if logits.dim() == 2
+            else logits[block_positions // logits.shape[1], block_positions % logits.shape[1]]
+        )
+        block_logits = block_logits.float()
         if targets.softcap is not None:
-            rows = (rows / targets.softcap).tanh_().mul_(targets.softcap)
+            block_logits = (block_logits / targets.softcap).tanh_().mul_(targets.softcap)
         if targets.excluded_ids is not None:
-            rows.index_fill_(1, targets.excluded_ids, -torch.inf)
-        yield block, rows, targets.token_ids.take(own[:, None])
+            block_logits.index_fill_(1, targets.excluded_ids, -torch.inf)
+        yield block, block_logits, targets.token_ids.take(block_positions[:, None])
 
 
-def _tempered(rows: Tensor, origin: Tensor, targets: Targets) -> Tensor:
-    rows = rows - origin
-    return rows if targets.temperature == 1 else rows.div_(targets.temperature)
+def _shift_and_scale(logits: Tensor, origin: Tensor, targets: Targets) -> Tensor:
+    logits = logits - origin
+    return logits if targets.temperature == 1 else logits.div_(targets.temperature)
 
 
 def _exp(exponents: Tensor, targets: Targets) -> Tensor:
@@ -194,18 +202,18 @@ def _without_excluded(values: Tensor, targets: Targets) -> Tensor:
     return values if targets.excluded_ids is None else values.index_fill_(1, targets.excluded_ids, 0.0)
 
 
-def _cap_slopes(capped: Tensor, targets: Targets) -> Tensor | None:
+def _softcap_derivative(capped: Tensor, targets: Targets) -> Tensor | None:
     """d capped logit / d logit."""
     return None if targets.softcap is None else (1 - (capped / targets.softcap).square_()).clamp_min_(0)
 
 
-def _store(gradient: Tensor, block: slice, positions: Tensor, rows: Tensor, cap_slopes: Tensor | None) -> None:
-    if cap_slopes is not None:
-        rows.mul_(cap_slopes)
+def _store(gradient: Tensor, block: slice, positions: Tensor, values: Tensor, softcap_grad: Tensor | None) -> None:
+    if softcap_grad is not None:
+        values.mul_(softcap_grad)
     if gradient.dim() == 2:
-        gradient[block] = rows
+        gradient[block] = values
     else:
-        gradient.flatten(0, 1).index_copy_(0, positions[block], rows.to(gradient.dtype))
+        gradient.flatten(0, 1).index_copy_(0, positions[block], values.to(gradient.dtype))
 
 
 def _span_bonus(positions: Tensor, surrogate: Surrogate) -> Tensor:

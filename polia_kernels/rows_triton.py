@@ -1,13 +1,13 @@
-"""The row step on a GPU. `rows_torch` is its twin and states the contract."""
+"""The per-token kernels on a GPU. `rows_torch` is their PyTorch equivalent and states the contract."""
 
 import torch
 import triton
 from torch import Tensor
 
-from .matrix_kernels import column_mass_kernel, gather_columns_kernel, scale_kernel
-from .row_kernels import divergence_kernel, gradient_kernel, score_kernel
+from .matrix_kernels import column_abs_sum_kernel, gather_columns_kernel, scale_kernel
 from .surrogate_kernel import surrogate_kernel
-from .tokens import RowFactors, Surrogate, Targets, excluded_columns
+from .token_kernels import divergence_kernel, gradient_kernel, score_kernel
+from .tokens import Surrogate, Targets, TokenFactors, excluded_columns
 
 _BLOCK = 4096
 _WARPS = 16
@@ -16,16 +16,18 @@ _TILE = 128
 _SCALE_PROGRAMS = 4096
 
 
-def score_rows(logits: Tensor, positions: Tensor, targets: Targets, scores: Tensor, gradient: Tensor | None) -> None:
+def score_tokens(logits: Tensor, positions: Tensor, targets: Targets, scores: Tensor, gradient: Tensor | None) -> None:
     _launch(score_kernel, logits, positions, targets, targets.softcap, scores, gradient)
 
 
-def gradient_rows(logits: Tensor, positions: Tensor, targets: Targets, factors: RowFactors, gradient: Tensor) -> None:
+def write_logit_gradient(
+    logits: Tensor, positions: Tensor, targets: Targets, factors: TokenFactors, gradient: Tensor
+) -> None:
     fields = (None if field is None else field.contiguous() for field in factors)
     _launch(gradient_kernel, logits, positions, targets, targets.softcap, *fields, gradient)
 
 
-def divergence_rows(
+def score_divergence(
     logits: Tensor,
     teacher_logits: Tensor,
     positions: Tensor,
@@ -38,21 +40,21 @@ def divergence_rows(
     _launch(divergence_kernel, logits, positions, targets, teacher_logits, teacher_vocab, gates, scores, gradient)
 
 
-def surrogate_rows(positions: Tensor, scores: Tensor, rollout_log_ratios: Tensor | None, surrogate: Surrogate) -> None:
+def score_surrogate(positions: Tensor, scores: Tensor, rollout_log_ratios: Tensor | None, surrogate: Surrogate) -> None:
     if len(positions) > 0:
         with torch.cuda.device_of(scores):
             arguments = positions, scores.shape[1], scores, rollout_log_ratios, *surrogate
             surrogate_kernel[(len(positions),)](*arguments, num_warps=1)
 
 
-def column_masses(gradient: Tensor, slopes: Tensor) -> Tensor:
+def column_abs_sums(gradient: Tensor, grad_logprobs: Tensor) -> Tensor:
     count, vocab = gradient.shape
-    masses = slopes.new_empty(vocab)
+    abs_sums = grad_logprobs.new_empty(vocab)
     with torch.cuda.device_of(gradient):
-        column_mass_kernel[(-(-vocab // _TILE),)](
-            gradient, gradient.stride(0), count, slopes, masses, VOCAB=vocab, ROWS=32, COLUMNS=_TILE
+        column_abs_sum_kernel[(-(-vocab // _TILE),)](
+            gradient, gradient.stride(0), count, grad_logprobs, abs_sums, VOCAB=vocab, BLOCK_M=32, BLOCK_N=_TILE
         )
-    return masses
+    return abs_sums
 
 
 def gather_columns(gradient: Tensor, columns: Tensor) -> Tensor:
@@ -60,12 +62,12 @@ def gather_columns(gradient: Tensor, columns: Tensor) -> Tensor:
     kept = gradient.new_empty((count, width))
     with torch.cuda.device_of(gradient):
         gather_columns_kernel[(-(-count // 16), -(-width // _TILE))](
-            gradient, gradient.stride(0), count, columns, width, kept, ROWS=16, COLUMNS=_TILE
+            gradient, gradient.stride(0), count, columns, width, kept, BLOCK_M=16, BLOCK_N=_TILE
         )
     return kept
 
 
-def scale_rows(gradient: Tensor, factors: Tensor, out: Tensor) -> None:
+def scale_gradient(gradient: Tensor, factors: Tensor, out: Tensor) -> None:
     if factors.dim() > 0 or out is not gradient:
         torch.mul(gradient, factors, out=out)
         return

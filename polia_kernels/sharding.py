@@ -1,10 +1,10 @@
-"""Lets a loss take a head that FSDP2 still holds in shards."""
+"""Lets a loss take an lm_head that FSDP2 still holds in shards."""
 
 from typing import Any
 
 
 def unsharded(parameter: Any) -> Any:
-    """A DTensor gathered whole, or anything else as it is. Every rank must call it, and run its backward.
+    """A DTensor's full tensor, or anything else as it is. Every rank must call it, and run its backward.
 
     The gradient goes back to the shards as the mean over ranks, as FSDP2's own gradients do.
     """

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .head import row_step
+from .head import kernel_backend
 
 # Kept columns are gathered in slices of the vocabulary divided by this, which bounds the copies' memory.
 COLUMN_SLICES = 8
 # With more kept, gathering costs about what it saves.
-_MOST_KEPT = 0.6
+_MAX_KEPT_FRACTION = 0.6
 _COLUMN_TILE = 64
 
 
@@ -27,26 +27,26 @@ def check_tolerance(tolerance: float | None, softcap: float | None = None) -> No
         raise ValueError("gradient_tolerance needs logit gradients that sum to 0, and softcap's do not")
 
 
-def select_columns(gradient: Tensor, slopes: Tensor, tolerance: float) -> Selection | None:
-    """Leaves out the lightest columns of `slopes * gradient`, up to `tolerance` of its absolute sum.
+def select_columns(gradient: Tensor, grad_logprobs: Tensor, tolerance: float) -> Selection | None:
+    """Leaves out the smallest columns of `grad_logprobs * gradient`, up to `tolerance` of its absolute sum.
 
-    None means that the dense products are the better choice.
+    None means that the dense GEMMs are the better choice.
     """
     vocab = gradient.shape[1]
-    masses = row_step(gradient).column_masses(gradient, slopes)
-    ascending, order = masses.sort()
-    running = ascending.cumsum(0, dtype=torch.float64)
+    abs_sums = kernel_backend(gradient).column_abs_sums(gradient, grad_logprobs)
+    ascending, order = abs_sums.sort()
+    cumulative = ascending.cumsum(0, dtype=torch.float64)
     # A sum of 0, infinity or NaN leaves nothing out.
-    light = int(((running <= tolerance * running[-1]) & running[-1].isfinite() & (running[-1] > 0)).sum())
-    kept = _whole_tiles(vocab - light)
-    if kept > _MOST_KEPT * vocab:
+    dropped = int(((cumulative <= tolerance * cumulative[-1]) & cumulative[-1].isfinite() & (cumulative[-1] > 0)).sum())
+    kept = _round_up_to_tile(vocab - dropped)
+    if kept > _MAX_KEPT_FRACTION * vocab:
         return None
     columns = order[vocab - kept :].sort().values
-    tail = masses.index_fill_(0, columns, 0.0)
+    tail = abs_sums.index_fill_(0, columns, 0.0)
     shares = tail / tail.sum().clamp_min(torch.finfo(torch.float32).tiny)
-    return Selection(columns.split(_whole_tiles(vocab // COLUMN_SLICES)), shares)
+    return Selection(columns.split(_round_up_to_tile(vocab // COLUMN_SLICES)), shares)
 
 
-def _whole_tiles(columns: int) -> int:
-    """A GPU's products are several times slower on rows that are not aligned."""
+def _round_up_to_tile(columns: int) -> int:
+    """A GPU's GEMMs are several times slower where the leading dimension is not aligned."""
     return -(-columns // _COLUMN_TILE) * _COLUMN_TILE

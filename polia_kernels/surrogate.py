@@ -1,4 +1,4 @@
-"""Turns the arguments of a loss into the record that a row step reads."""
+"""Turns the arguments of a loss into the record that the per-token kernels read."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_tensor
-from .head import row_step
+from .head import kernel_backend
 from .objective import DistillObjective, PolicyObjective, Spans
 from .tokens import Scores, Surrogate, raise_first
 
@@ -90,8 +90,10 @@ def distill_surrogate(
 
 
 def _importance(mask: Tensor, sampler_logprobs: Tensor | None, weights: Tensor | None) -> list[Tensor | None]:
-    own = None if weights is None else per_token("importance_weights", weights, mask, or_per_rollout=True)
-    return [per_token("sampler_logprobs", sampler_logprobs, mask), own]
+    importance_weights = (
+        None if weights is None else per_token("importance_weights", weights, mask, or_per_rollout=True)
+    )
+    return [per_token("sampler_logprobs", sampler_logprobs, mask), importance_weights]
 
 
 def build_surrogate(tensors: Sequence[Tensor | None], numbers: Sequence[float]) -> Surrogate:
@@ -110,8 +112,8 @@ def _index_spans(spans: Spans, rollouts: int, length: int) -> tuple[Tensor, Tens
             f"spans must have 0 <= start <= stop <= {length}": (start < 0) | (start > stop) | (stop > length),
         }
     )
-    rows, order = row.sort(stable=True)
-    offsets = torch.searchsorted(rows, torch.arange(rollouts + 1, device=row.device))
+    sorted_rollouts, order = row.sort(stable=True)
+    offsets = torch.searchsorted(sorted_rollouts, torch.arange(rollouts + 1, device=row.device))
     return offsets, torch.stack([start, stop], dim=1)[order], value[order]
 
 
@@ -121,15 +123,15 @@ def apply_surrogate(surrogate: Surrogate, positions: Tensor, mask: Tensor, score
     if surrogate.sequence_ratio and surrogate.old_logprobs is not None:
         log_ratios = torch.where(mask, Scores.of(scores).logprob - surrogate.old_logprobs, 0.0)
         rollout_log_ratios = log_ratios.sum(dim=1) / mask.sum(dim=1)
-    row_step(scores).surrogate_rows(positions, scores, rollout_log_ratios, surrogate)
+    kernel_backend(scores).score_surrogate(positions, scores, rollout_log_ratios, surrogate)
 
 
 def may_have_gradient(surrogate: Surrogate, mask: Tensor) -> Tensor:
-    """[B, T] bool: false where the slope is known to be zero before any logit is computed."""
+    """[B, T] bool: false where `grad_logprob` is known to be zero before any logit is computed."""
     if surrogate.kl_coef != 0 or surrogate.entropy_coef != 0:
         return mask
-    moving = surrogate.advantages != 0
+    has_gradient = surrogate.advantages != 0
     if surrogate.span_offsets is not None and surrogate.span_values is not None:
         counted = torch.nn.functional.pad((surrogate.span_values != 0).cumsum(0), (1, 0))
-        moving |= counted[surrogate.span_offsets].diff()[:, None] > 0
-    return mask & moving
+        has_gradient |= counted[surrogate.span_offsets].diff()[:, None] > 0
+    return mask & has_gradient

@@ -1,4 +1,4 @@
-"""The Triton kernel that turns each token's log-prob into its loss and slope. `rows_torch` holds its twin."""
+"""The Triton kernel from a token's log-prob to its loss and `grad_logprob`. `rows_torch` has it in PyTorch."""
 
 import triton
 import triton.language as tl
@@ -69,11 +69,11 @@ def surrogate_kernel(
     if teacher_logprobs is not None:
         gap = logprob - tl.load(teacher_logprobs + position)
         advantage = -advantage * _clamp(gap, -gap_clip, gap_clip)
-    old, own_log_ratio = logprob, tl.zeros_like(logprob)
+    old, token_log_ratio = logprob, tl.zeros_like(logprob)
     if old_logprobs is not None:
         old = tl.load(old_logprobs + position)
-        own_log_ratio = logprob - old
-    log_ratio = own_log_ratio
+        token_log_ratio = logprob - old
+    log_ratio = token_log_ratio
     if rollout_log_ratios is not None:
         log_ratio = tl.load(rollout_log_ratios + position // length)
 
@@ -87,20 +87,20 @@ def surrogate_kernel(
         loss *= tl.where(sampler != sampler, 1.0, _clamp(tl.exp(old - sampler), 0.0, importance_cap))
     if importance_weights is not None:
         loss *= tl.load(importance_weights + position)
-    slope = tl.where(clipped & (clip_weight == 0), 0.0, loss)
+    grad_logprob = tl.where(clipped & (clip_weight == 0), 0.0, loss)
     loss = tl.where(clip_weight != 0, loss * logprob, loss)
 
-    k = tl.where(kl_to_old != 0, own_log_ratio, 0.0)
+    k = tl.where(kl_to_old != 0, token_log_ratio, 0.0)
     if ref_logprobs is not None:
         k = tl.load(ref_logprobs + position) - logprob
-    growth = tl.exp(k) - 1
-    kl, kl_slope = growth - k, tl.where(kl_to_old != 0, growth, -growth)
+    expm1_k = tl.exp(k) - 1
+    kl, kl_grad = expm1_k - k, tl.where(kl_to_old != 0, expm1_k, -expm1_k)
     if kl_times_ratio != 0:
-        kl, kl_slope = kl * tl.exp(own_log_ratio), (kl + kl_slope) * tl.exp(own_log_ratio)
+        kl, kl_grad = kl * tl.exp(token_log_ratio), (kl + kl_grad) * tl.exp(token_log_ratio)
     if kl_coef != 0:
         loss += kl_coef * kl
-        slope += kl_coef * kl_slope
+        grad_logprob += kl_coef * kl_grad
     tl.store(out + 2, loss - entropy_coef * tl.load(out + 1))
-    tl.store(out + 3, slope)
+    tl.store(out + 3, grad_logprob)
     tl.store(out + 4, kl if teacher_logprobs is None else gap)
     tl.store(out + 5, clipped.to(tl.float32))

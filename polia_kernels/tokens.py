@@ -1,4 +1,4 @@
-"""The per-token records that the chunk driver hands to a row step, and that the step fills in."""
+"""The records that the chunk driver hands to the per-token kernels, and that they fill in."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,13 +8,13 @@ from torch import Tensor
 
 from .checks import check_tensor
 
-# A logit gradient is stored as GAIN * (one_hot - softmax), and scaled only after it has been rounded.
-# The gain keeps probabilities down to 2e-10 from flushing to zero in fp16.
-GAIN = 256.0
+# A logit gradient is stored as GRAD_SCALE * (one_hot - softmax), and scaled only after it has been rounded.
+# GRAD_SCALE keeps probabilities down to 2e-10 from flushing to zero in fp16.
+GRAD_SCALE = 256.0
 # Below this size, exp(-v) - 1 + v is taken from its series.
 SERIES_RANGE = 0.35
 # Stands in for a logit of -inf, which would turn differences and products into NaN.
-FLOOR = -1e30
+MIN_LOGIT = -1e30
 
 ExcludedIds = Tensor | Sequence[int] | None
 
@@ -30,7 +30,7 @@ class Targets(NamedTuple):
 
 
 class Surrogate(NamedTuple):
-    """The clipped objective. Spans are sorted by row; those of row b are span_offsets[b : b + 2]."""
+    """The clipped objective. Spans are sorted by rollout; those of rollout b are span_offsets[b : b + 2]."""
 
     advantages: Tensor  # [B, T] fp32; with a teacher, the gate
     old_logprobs: Tensor | None  # [B, T] fp32
@@ -57,12 +57,12 @@ class Surrogate(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Names for the last dimension of a row step's fp32 output, [B, T, 6]. Masked tokens hold 0."""
+    """Names for the last dimension of the per-token kernels' fp32 output, [B, T, 6]. Masked tokens hold 0."""
 
     logprob: Tensor
     entropy: Tensor
     loss: Tensor
-    slope: Tensor  # multiplies the stored logit gradient; for a surrogate it is d loss / d logprob
+    grad_logprob: Tensor  # multiplies the stored logit gradient; for a surrogate it is d loss / d logprob
     kl: Tensor
     clipped: Tensor
 
@@ -71,7 +71,7 @@ class Scores(NamedTuple):
         return cls(*scores.unbind(-1))
 
 
-class RowFactors(NamedTuple):
+class TokenFactors(NamedTuple):
     """A logit gradient of `logprob_factor * d logprob + entropy_factor * d entropy`. All are fp32 [B, T]."""
 
     logprob: Tensor
@@ -80,12 +80,14 @@ class RowFactors(NamedTuple):
     entropy_factor: Tensor | None = None
 
 
-def in_common_unit(
-    logprobs: Tensor, slopes: Tensor, entropies: Tensor, entropy_slopes: Tensor
-) -> tuple[Tensor, RowFactors]:
-    """Splits two slopes [B, T] into one unit, which is applied late, and factors of at most GAIN."""
-    units = torch.maximum(slopes.abs(), entropy_slopes.abs())
-    return units, RowFactors(logprobs, slopes / units * GAIN, entropies, entropy_slopes / units * GAIN)
+def factor_out_scale(
+    logprobs: Tensor, grad_logprobs: Tensor, entropies: Tensor, grad_entropies: Tensor
+) -> tuple[Tensor, TokenFactors]:
+    """Splits two gradients [B, T] into a common scale, which is applied late, and factors of at most GRAD_SCALE."""
+    scales = torch.maximum(grad_logprobs.abs(), grad_entropies.abs())
+    return scales, TokenFactors(
+        logprobs, grad_logprobs / scales * GRAD_SCALE, entropies, grad_entropies / scales * GRAD_SCALE
+    )
 
 
 def zero_scores(token_ids: Tensor) -> Tensor:
@@ -118,7 +120,7 @@ def make_targets(
 
 
 def check_ids(targets: Targets, vocab: int) -> None:
-    """Reads the ids, so on a GPU it waits for the device once."""
+    """Reads the ids, so on a GPU it synchronises with the device once."""
     ids, excluded = targets.token_ids, targets.excluded_ids
     faults = {f"token_ids holds an unmasked id outside [0, {vocab})": ((ids < 0) | (ids >= vocab)) & targets.mask}
     if excluded is not None:

@@ -54,8 +54,8 @@ class Compiler:
         self.builds[key] = {name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)} | {
             "kernel": self.kernel.__name__,
             "wide_loads": bool(re.search(r"ld\.global[.\w:]*\.v4", compiled.asm["ptx"])),
-            "aligned_rows": bound.get("vocab", 1) % 16 == 0,
-            "async_products": "wgmma.mma_async" in compiled.asm["ptx"],
+            "aligned_vocab": bound.get("vocab", 1) % 16 == 0,
+            "async_gemms": "wgmma.mma_async" in compiled.asm["ptx"],
             "shared_bytes": compiled.metadata.shared,
         }
 
@@ -79,24 +79,24 @@ def launch_all(lengths):
         linear_distill_loss(hidden, weight, *tokens, -case["mask"].float(), gate, old_logprobs=case["old_logprobs"])
         linear_reverse_kl(hidden, weight, hidden, weight, *tokens, gate, excluded_ids=case.get("excluded_ids"))
         output = policy_loss(hidden @ weight.T, **case)
-        # No kernel ran, so the slopes are 0; NaN makes them count as live.
+        # No kernel ran, so every grad_logprob is 0; NaN makes them count as having a gradient.
         output.loss.backward(torch.tensor(torch.nan))
 
 
-def launch_matrix_kernels(rows):
-    gradient = torch.zeros(rows, 1024, dtype=torch.bfloat16)
-    rows_triton.column_masses(gradient, torch.ones(rows))
-    rows_triton.gather_columns(gradient, torch.arange(64 * rows))
-    rows_triton.scale_rows(weight := gradient[:2], torch.tensor(2.0), weight)
+def launch_matrix_kernels(tokens):
+    gradient = torch.zeros(tokens, 1024, dtype=torch.bfloat16)
+    rows_triton.column_abs_sums(gradient, torch.ones(tokens))
+    rows_triton.gather_columns(gradient, torch.arange(64 * tokens))
+    rows_triton.scale_gradient(weight := gradient[:2], torch.tensor(2.0), weight)
 
 
 def launch_projection(lengths):
     case = make_case("cpu", torch.bfloat16, lengths=lengths, size=2048, vocab=2000)
     targets = Targets(case["token_ids"], case["mask"], None, 1.0, None)
-    bf16_head = head.Head(case["weight"], None, torch.bfloat16)
-    bf16_head.weight = case["weight"]  # as on a GPU; a CPU upcasts it
+    lm_head = head.Head(case["weight"], None, torch.bfloat16)
+    lm_head.weight = case["weight"]  # as on a GPU; a CPU upcasts it
     for with_gradient in (True, False):
-        arguments = bf16_head, case["hidden"], flat_positions(case["mask"]).split(9), targets
+        arguments = lm_head, case["hidden"], flat_positions(case["mask"]).split(9), targets
         list(projection.score_chunks(*arguments, zero_scores(case["mask"]), with_gradient=with_gradient))
 
 

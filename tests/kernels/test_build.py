@@ -13,13 +13,13 @@ from tests.kernels.commands import ROOT, run
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_triton_kernels_compile_without_spills_or_recompiles(architecture):
     report = json.loads(run(sys.executable, "-m", "tests.kernels.compile_for_gpu", str(architecture)))
-    expected = {"score", "gradient", "divergence", "surrogate", "column_mass", "gather_columns", "scale"}
+    expected = {"score", "gradient", "divergence", "surrogate", "column_abs_sum", "gather_columns", "scale"}
     expected |= {"gather", "project", "merge"} if architecture == 90 else set()
     assert {build["kernel"].removesuffix("_kernel") for build in report["builds"]} == expected
     for build in report["builds"]:
         assert build["STACK"] == build["LOCAL"] == 0, build
-        assert build["wide_loads"] or not build["aligned_rows"], build
-        assert build["async_products"] == (build["kernel"] == "project_kernel"), build
+        assert build["wide_loads"] or not build["aligned_vocab"], build
+        assert build["async_gemms"] == (build["kernel"] == "project_kernel"), build
         assert build["shared_bytes"] <= 227 << 10, build
     assert report["recompiles"] == 0
 

@@ -1,4 +1,4 @@
-"""The projection with the softmax inside it. The interpreter runs it in fp32, since its bf16 product is broken."""
+"""The lm_head GEMM fused with the softmax. The interpreter runs it in fp32, since its bf16 GEMM is broken."""
 
 import math
 import os
@@ -26,8 +26,10 @@ def route(request, monkeypatch):
         pytest.skip("this interpreter cannot run a loop whose bounds are not constants")
     monkeypatch.setattr(scorer, "fuses_softmax", lambda *_: True)
     # Small enough for several tiles and groups in every direction.
-    monkeypatch.setattr(projection, "_TILING", projection._TILING._replace(rows=8, columns=64, depth=16, group=2))
-    monkeypatch.setattr(capability, "_TRIAL_SHAPE", (10, 24, 70))
+    monkeypatch.setattr(
+        projection, "_TILING", projection._TILING._replace(block_m=8, block_n=64, block_k=16, group_m=2)
+    )
+    monkeypatch.setattr(capability, "_SELF_TEST_SHAPE", (10, 24, 70))
     return "cpu", torch.float32, 1e-5
 
 
@@ -80,7 +82,7 @@ def test_strided_states_and_garbage_under_the_mask(route):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_nan_in_a_live_state_reaches_the_loss(route):
+def test_nan_in_an_unmasked_state_reaches_the_loss(route):
     case = make_case(*route[:2])
     case["hidden"][0, 0, 0] = math.nan
     assert linear_policy_loss(**case).loss.isnan()
@@ -103,21 +105,21 @@ def test_linear_logprobs_takes_it_in_both_directions(route):
     assert_agree(run_loss(ours, case, None, 1.0), run_loss(plain, case, torch.float64, 1.0), tolerance)
 
 
-def test_the_trial_passes_without_touching_the_random_state(route):
+def test_the_self_test_passes_without_touching_the_random_state(route):
     before = torch.get_rng_state()
-    assert capability.passes_trial(torch.device(route[0]), route[1])
+    assert capability.passes_self_test(torch.device(route[0]), route[1])
     assert torch.equal(before, torch.get_rng_state())
 
 
 @pytest.mark.parametrize(
     ("name", "fault", "message"),
-    [("FLOOR", 0.0, "gave wrong results"), ("_MERGE_ROWS", 3, "failed with")],
+    [("MIN_LOGIT", 0.0, "gave wrong results"), ("_MERGE_TOKENS", 3, "failed with")],
     ids=["padding counts as vocabulary", "does not compile"],
 )
-def test_the_trial_turns_down_a_faulty_projection(name, fault, message, route, monkeypatch):
+def test_the_self_test_turns_down_a_faulty_projection(name, fault, message, route, monkeypatch):
     monkeypatch.setattr(projection, name, fault)
     with pytest.warns(UserWarning, match=message):
-        assert not capability.passes_trial(torch.device(route[0]), route[1])
+        assert not capability.passes_self_test(torch.device(route[0]), route[1])
 
 
 @pytest.mark.gpu
