@@ -69,7 +69,9 @@ def ragged_batches(draw):
     rollouts = draw(st.lists(st.tuples(st.integers(0, prompts - 1), reward), max_size=10))
     boxes = []
     for rollout, (prompt, _) in enumerate(rollouts):
-        near = [box for box, one in zip(true_boxes, objects, strict=True) if one[0] == prompt] or [[0, 0, 5, 5]]
+        near = [box for box, true_object in zip(true_boxes, objects, strict=True) if true_object[0] == prompt] or [
+            [0, 0, 5, 5]
+        ]
         for box in draw(st.lists(st.sampled_from(near), max_size=4)):
             shifts = draw(st.tuples(*[st.sampled_from([0, 0, 0, 0, 1, -1, 0.5, 9])] * 4))
             boxes.append((rollout, [edge + shift for edge, shift in zip(box, shifts, strict=True)]))
@@ -78,7 +80,7 @@ def ragged_batches(draw):
         "boxes": [box for _, box in boxes],
         "box_rollout": [rollout for rollout, _ in boxes],
         "true_boxes": true_boxes,
-        "true_group": [one[0] for one in objects],
+        "true_group": [true_object[0] for true_object in objects],
         "image_sizes": [[20 + 7 * prompt, 20] for prompt in range(prompts)],
         "rewards": [reward for _, reward in rollouts],
         "group_ids": [prompt for prompt, _ in rollouts],
@@ -95,8 +97,8 @@ def test_sets_that_differ_only_past_64_objects_are_told_apart(device):
     true_boxes = [[10 * k, 0, 10 * k + 8, 8] for k in range(200)]
     chosen = [range(200), range(200), range(199), [*range(198), 199]]
     case = {
-        "boxes": [true_boxes[k] for own in chosen for k in own],
-        "box_rollout": [rollout for rollout, own in enumerate(chosen) for _ in own],
+        "boxes": [true_boxes[k] for indices in chosen for k in indices],
+        "box_rollout": [rollout for rollout, indices in enumerate(chosen) for _ in indices],
         "true_boxes": true_boxes,
         "true_group": [0] * 200,
         "image_sizes": [[2000, 8]],

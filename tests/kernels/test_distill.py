@@ -15,8 +15,10 @@ from tests.kernels.cases import assert_agree, make_case, run_loss
 AUTHORS_CASES = json.loads((Path(__file__).parent / "vzero_cases.json").read_text())["cases"]
 
 
-def padded(rows, device, fill=math.nan):
-    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=fill).to(device)
+def padded(sequences, device, fill=math.nan):
+    return pad_sequence([torch.tensor(sequence) for sequence in sequences], batch_first=True, padding_value=fill).to(
+        device
+    )
 
 
 @pytest.mark.parametrize("case", AUTHORS_CASES, ids=lambda case: case["name"])
@@ -36,10 +38,10 @@ def test_the_authors_numbers(case, theirs, ours, row_device):
     # A vocabulary of two, in which token 0 has the case's log-prob.
     logprobs = student.nan_to_num(-1).requires_grad_()
     hidden = torch.stack([logprobs, torch.log(-torch.expm1(logprobs))], dim=-1)
-    head, token_ids = torch.eye(2, device=row_device), torch.zeros_like(mask, dtype=torch.int64)
+    lm_head, token_ids = torch.eye(2, device=row_device), torch.zeros_like(mask, dtype=torch.int64)
     objective = DistillObjective(aggregation=ours)
     loss = linear_distill_loss(
-        hidden, head, token_ids, mask, positive, gate, old_logprobs=old, objective=objective
+        hidden, lm_head, token_ids, mask, positive, gate, old_logprobs=old, objective=objective
     ).loss
     loss.backward()
     assert loss.item() == pytest.approx(expected[theirs]["loss"], abs=1e-5)
@@ -75,10 +77,10 @@ def student_case(device, dtype=torch.float32, **options):
     ],
 )
 def test_the_distillation_loss_matches_float64(options, row_device):
-    case, whole = student_case(row_device, lengths=(30, 0, 20), **{"objective": DistillObjective()} | options)
-    case["gate"] = 2 * torch.rand_like(whole["old_logprobs"])
-    case["teacher_logprobs"] = whole["ref_logprobs"] + 15 * torch.randn_like(case["gate"]).trunc()
-    case["old_logprobs"] = whole["old_logprobs"] + torch.randn_like(case["gate"])
+    case, policy_case = student_case(row_device, lengths=(30, 0, 20), **{"objective": DistillObjective()} | options)
+    case["gate"] = 2 * torch.rand_like(policy_case["old_logprobs"])
+    case["teacher_logprobs"] = policy_case["ref_logprobs"] + 15 * torch.randn_like(case["gate"]).trunc()
+    case["old_logprobs"] = policy_case["old_logprobs"] + torch.randn_like(case["gate"])
     case["old_logprobs"][0, :6] += torch.tensor([25.0, -25] * 3, device=row_device)
     actual = run_loss(lambda leaves, rest: linear_distill_loss(**leaves, **rest), case, None, 2.0)
     expected = run_loss(
@@ -152,21 +154,21 @@ def test_a_teacher_equal_to_the_student_but_for_padding_gives_zero(vocabs, devic
 
 def test_the_teachers_states_under_a_false_mask_have_no_effect(device):
     case, _ = student_case(device)
-    hidden, *head = other_teacher(case, 157)
+    hidden, *lm_head = other_teacher(case, 157)
     dirty = hidden.masked_fill(~case["mask"][..., None], math.nan)
-    torch.testing.assert_close(exact_kl(case, (dirty, *head)), exact_kl(case, (hidden, *head)), rtol=0, atol=0)
+    torch.testing.assert_close(exact_kl(case, (dirty, *lm_head)), exact_kl(case, (hidden, *lm_head)), rtol=0, atol=0)
 
 
 def test_all_three_run_under_compile_in_one_graph(device):
-    case, whole = student_case(device)
+    case, policy_case = student_case(device)
     teacher, tokens = other_teacher(case, 200)[:2], (case["token_ids"], case["mask"])
-    views = whole["old_logprobs"], whole["ref_logprobs"]
+    views = policy_case["old_logprobs"], policy_case["ref_logprobs"]
 
-    def total(hidden, weight):
+    def total_loss(hidden, weight):
         gate = evidence_gate(*views, case["mask"], torch.zeros(4, dtype=torch.int64, device=device), per_token=True)
         sampled = linear_distill_loss(hidden, weight, *tokens, views[0], gate).loss
         return sampled + linear_reverse_kl(hidden, weight, *teacher, *tokens, gate).loss
 
     leaves = case["hidden"].requires_grad_(), case["weight"].requires_grad_()
-    losses = total(*leaves), torch.compile(total, fullgraph=True, backend="aot_eager")(*leaves)
+    losses = total_loss(*leaves), torch.compile(total_loss, fullgraph=True, backend="aot_eager")(*leaves)
     torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, leaves)) for loss in losses))

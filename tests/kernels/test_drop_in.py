@@ -32,9 +32,9 @@ class Policy(nn.Module):
     def __init__(self, tied):
         super().__init__()
         torch.manual_seed(0)
-        self.embedding, self.body, self.head = nn.Embedding(41, 16), nn.Linear(16, 16), nn.Linear(16, 41)
+        self.embedding, self.body, self.lm_head = nn.Embedding(41, 16), nn.Linear(16, 16), nn.Linear(16, 41)
         if tied:
-            self.head.weight = self.embedding.weight
+            self.lm_head.weight = self.embedding.weight
 
     def forward(self, inputs):
         return self.body(self.embedding(inputs)).tanh()
@@ -50,17 +50,19 @@ def rollouts(device="cpu"):
 
 def plain_gradients(tied):
     policy, (inputs, *rest) = Policy(tied).double(), rollouts()
-    reference.policy_loss(policy.head(policy(inputs)), *rest, objective=PolicyObjective())[0].backward()
+    reference.policy_loss(policy.lm_head(policy(inputs)), *rest, objective=PolicyObjective())[0].backward()
     return [parameter.grad for parameter in policy.parameters()]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
 def test_tied_embeddings_under_autocast_and_a_gradient_scaler(dtype, tolerance, device):
-    """The tolerances are those of the body's own half-precision products. Unscaled, fp16 would lose these gradients."""
+    """The tolerances are those of the body's own half-precision GEMMs. Unscaled, fp16 would lose these gradients."""
     policy, (inputs, *rest) = Policy(tied=True).to(device), rollouts(device)
     scaler, optimizer = torch.amp.GradScaler(device.type, 2.0**24), torch.optim.SGD(policy.parameters())
     with torch.autocast(device.type, dtype):
-        output = linear_policy_loss(policy(inputs), policy.head.weight, *rest, bias=policy.head.bias, denominator=4e6)
+        output = linear_policy_loss(
+            policy(inputs), policy.lm_head.weight, *rest, bias=policy.lm_head.bias, denominator=4e6
+        )
     scaler.scale(output.loss).backward()
     scaler.unscale_(optimizer)
     for parameter, expected in zip(policy.parameters(), plain_gradients(tied=True), strict=True):
@@ -74,11 +76,11 @@ def _train_sharded(rank, folder):
     mesh, gradients = dist.init_device_mesh("cpu", (2,)), {}
     for layout in ("in the root", "tied in the root", "its own unit"):
         policy, (inputs, *rest) = Policy(tied="tied" in layout), [part.chunk(2)[rank] for part in rollouts()]
-        for module in [policy.head] * (layout == "its own unit") + [policy.body, policy]:
+        for module in [policy.lm_head] * (layout == "its own unit") + [policy.body, policy]:
             fully_shard(module, mesh=mesh)
         hidden = policy(inputs)
-        assert hasattr(policy.head.weight, "full_tensor") == (layout == "its own unit")
-        linear_policy_loss(hidden, policy.head.weight, *rest, bias=policy.head.bias).loss.backward()
+        assert hasattr(policy.lm_head.weight, "full_tensor") == (layout == "its own unit")
+        linear_policy_loss(hidden, policy.lm_head.weight, *rest, bias=policy.lm_head.bias).loss.backward()
         gradients[layout] = [parameter.grad.full_tensor() for parameter in policy.parameters()]
     torch.save(gradients, Path(folder) / f"{rank}.pt")
     dist.destroy_process_group()

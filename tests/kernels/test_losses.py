@@ -54,9 +54,9 @@ def test_truncated_importance_weights_match_float64(run, with_old, row_device):
 @both_losses
 def test_importance_weights_of_a_half_halve_the_gradient(run, row_device):
     case = make_case(row_device, objective=PolicyObjective())
-    whole, half = run(case), run(case | {"importance_weights": torch.full((4,), 0.5, device=row_device)})
+    full, half = run(case), run(case | {"importance_weights": torch.full((4,), 0.5, device=row_device)})
     for name in ("loss", "hidden.grad", "weight.grad"):
-        torch.testing.assert_close(2 * half[name], whole[name])
+        torch.testing.assert_close(2 * half[name], full[name])
 
 
 @both_losses
@@ -99,7 +99,7 @@ def test_fp16_gradients_survive_a_large_step_with_loss_scaling(device):
     actual, expected = from_hidden(case, scale=2.0**16), in_float64(case)
     assert_agree(actual, expected, 1e-3)
     never_sampled = ~torch.isin(torch.arange(152_064, device=device), case["token_ids"])
-    assert reference.relative_error(*(one["weight.grad"][never_sampled] for one in (actual, expected))) < 1e-3
+    assert reference.relative_error(*(result["weight.grad"][never_sampled] for result in (actual, expected))) < 1e-3
 
 
 @both_losses
@@ -114,14 +114,14 @@ def test_a_rollout_may_have_more_spans_than_a_kernel_block(run, row_device):
 def test_linear_logprobs_takes_any_upstream_gradient(dtype, row_device):
     case = make_case(row_device, dtype, bias=torch.randn(157), lengths=(20, 0, 12))
     mask, options = case["mask"], {"temperature": 0.8, "excluded_ids": [1, 2]}
-    upstream = torch.randn(mask.shape, device=row_device)
+    grad_output = torch.randn(mask.shape, device=row_device)
     ours = [case[name].clone().requires_grad_() for name in ("hidden", "weight", "bias")]
     exact = [leaf.detach().double().requires_grad_() for leaf in ours]
     actual = linear_logprobs(*ours[:2], case["token_ids"], mask, bias=ours[2], workspace_bytes=9000, **options)
     distribution = reference.log_softmax(torch.nn.functional.linear(*exact), **options)
     expected = distribution.gather(-1, case["token_ids"][..., None])[..., 0] * mask
-    actual.backward(upstream.masked_fill(~mask, math.nan))
-    expected.backward(upstream.double())
+    actual.backward(grad_output.masked_fill(~mask, math.nan))
+    expected.backward(grad_output.double())
     assert actual.dtype == torch.float32
     assert reference.relative_error(actual, expected) < 1e-6
     for leaf, truth in zip(ours, exact, strict=True):
@@ -133,7 +133,9 @@ def test_linear_logprobs_takes_any_upstream_gradient(dtype, row_device):
 def test_the_entropy_of_linear_logprobs_is_differentiable(used, softcap, row_device):
     case = make_case(row_device)
     mask, options = case["mask"], {"temperature": 0.8, "excluded_ids": [1, 2], "softcap": softcap}
-    upstreams = torch.randn(2, *mask.shape, device=row_device) * (torch.rand(2, *mask.shape, device=row_device) > 0.3)
+    grad_outputs = torch.randn(2, *mask.shape, device=row_device) * (
+        torch.rand(2, *mask.shape, device=row_device) > 0.3
+    )
     ours = [case[name].clone().requires_grad_() for name in ("hidden", "weight")]
     exact = [leaf.detach().double().requires_grad_() for leaf in ours]
     actual = linear_logprobs(*ours, case["token_ids"], mask, with_entropy=True, workspace_bytes=9000, **options)
@@ -141,7 +143,7 @@ def test_the_entropy_of_linear_logprobs_is_differentiable(used, softcap, row_dev
     expected = distribution.gather(-1, case["token_ids"][..., None])[..., 0], reference.entropy(distribution)
     expected = [value * mask for value in expected]
     for outputs in (actual, expected):
-        sum((outputs[index] * upstreams[index]).sum() for index in used).backward()
+        sum((outputs[index] * grad_outputs[index]).sum() for index in used).backward()
     for value, truth in zip([*actual, *(x.grad for x in ours)], [*expected, *(x.grad for x in exact)], strict=True):
         assert reference.relative_error(value, truth) < 1e-5
 
@@ -149,14 +151,14 @@ def test_the_entropy_of_linear_logprobs_is_differentiable(used, softcap, row_dev
 @pytest.mark.parametrize("garbage", [math.nan, -math.inf, 200.0])
 def test_nothing_under_a_false_mask_has_any_effect(garbage, row_device):
     clean = make_case(row_device, **OPTIONS["per_token_advantages"])
-    hidden = ~clean["mask"]
+    masked = ~clean["mask"]
     dirty = clean | {
-        name: clean[name].masked_fill(hidden, garbage) for name in ("advantages", "old_logprobs", "ref_logprobs")
+        name: clean[name].masked_fill(masked, garbage) for name in ("advantages", "old_logprobs", "ref_logprobs")
     }
-    dirty["token_ids"] = clean["token_ids"].masked_fill(hidden, -100)
-    dirty["hidden"] = clean["hidden"].masked_fill(hidden[..., None], garbage)
+    dirty["token_ids"] = clean["token_ids"].masked_fill(masked, -100)
+    dirty["hidden"] = clean["hidden"].masked_fill(masked[..., None], garbage)
     torch.testing.assert_close(from_hidden(dirty), from_hidden(clean), rtol=0, atol=0)
-    # There the head is the caller's, and so is what garbage does to its weight gradient.
+    # There the lm_head is the caller's, and so is what garbage does to its weight gradient.
     actual, expected = (from_logits(case) | {"weight.grad": 0} for case in (dirty, clean))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
@@ -174,16 +176,17 @@ def test_with_everything_masked_all_is_zero(run, length, aggregation, row_device
 def test_micro_batches_add_up_to_the_whole_step(aggregation, device):
     options = OPTIONS["defaults"] | {"objective": PolicyObjective(aggregation=aggregation)}
     case = make_case(device, lengths=(1, 3), advantages=torch.tensor([1.0, -1.0]), **options)
-    whole = from_hidden(case)
+    full = from_hidden(case)
     expected = {"sequence_mean": 0.0, "sequence_sum": 1.0, "token_mean": 0.5}[aggregation]
-    assert whole["loss"].item() == pytest.approx(expected, abs=torch.finfo(torch.float32).eps)
+    assert full["loss"].item() == pytest.approx(expected, abs=torch.finfo(torch.float32).eps)
     split = [
-        {name: case[name][row : row + 1] for name in ("hidden", "token_ids", "mask", "advantages")} for row in (0, 1)
+        {name: case[name][rollout : rollout + 1] for name in ("hidden", "token_ids", "mask", "advantages")}
+        for rollout in (0, 1)
     ]
     denominator = sum(count_denominator(part["mask"], aggregation) for part in split)
     parts = [from_hidden(case | part, denominator=denominator) for part in split]
-    torch.testing.assert_close(sum(part["loss"] for part in parts), whole["loss"])
-    assert reference.relative_error(sum(part["weight.grad"] for part in parts), whole["weight.grad"]) < 1e-6
+    torch.testing.assert_close(sum(part["loss"] for part in parts), full["loss"])
+    assert reference.relative_error(sum(part["weight.grad"] for part in parts), full["weight.grad"]) < 1e-6
 
 
 def test_temperature_and_minus_infinity_in_logits(row_device):
@@ -289,20 +292,20 @@ def test_a_bad_argument_is_named(message, change):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("run", [from_hidden, from_logits])
-def test_row_offsets_do_not_wrap_past_two_billion_logits(run):
+def test_token_offsets_do_not_wrap_past_two_billion_logits(run):
     if torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs 20 GiB of free GPU memory")
-    rows, vocab = 14_200, 151_936
+    tokens, vocab = 14_200, 151_936
     case = {
-        "hidden": torch.randn(1, rows, 64, dtype=torch.bfloat16, device="cuda"),
+        "hidden": torch.randn(1, tokens, 64, dtype=torch.bfloat16, device="cuda"),
         "weight": torch.randn(vocab, 64, dtype=torch.bfloat16, device="cuda") / 4,
-        "token_ids": torch.randint(vocab, (1, rows), device="cuda"),
-        "mask": torch.ones(1, rows, dtype=torch.bool, device="cuda"),
+        "token_ids": torch.randint(vocab, (1, tokens), device="cuda"),
+        "mask": torch.ones(1, tokens, dtype=torch.bool, device="cuda"),
         "advantages": torch.ones(1, device="cuda"),
         "objective": PolicyObjective(aggregation="sequence_sum"),
     }
     one_chunk = {"workspace_bytes": 1 << 40} if run is from_hidden else {}
-    whole = run(case, **one_chunk)
+    full = run(case, **one_chunk)
     alone = run(case | {name: case[name][:, -1:] for name in ("hidden", "token_ids", "mask")})
     for name in ("logprobs", "hidden.grad"):
-        assert reference.relative_error(whole[name][:, -1:], alone[name]) < 5e-3
+        assert reference.relative_error(full[name][:, -1:], alone[name]) < 5e-3

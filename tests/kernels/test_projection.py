@@ -91,16 +91,16 @@ def test_nan_in_an_unmasked_state_reaches_the_loss(route):
 def test_linear_logprobs_takes_it_in_both_directions(route):
     device, dtype, tolerance = route
     case = make_case(device, dtype)
-    tokens, upstream = (case["token_ids"], case["mask"]), torch.randn_like(case["old_logprobs"])
+    tokens, grad_output = (case["token_ids"], case["mask"]), torch.randn_like(case["old_logprobs"])
 
     def ours(leaves, _):
         logprobs = linear_logprobs(*leaves.values(), *tokens)
-        return (logprobs * upstream).sum(), logprobs, {}
+        return (logprobs * grad_output).sum(), logprobs, {}
 
     def plain(leaves, _):
         distribution = reference.log_softmax(leaves["hidden"] @ leaves["weight"].T)
         logprobs = distribution.gather(-1, tokens[0][..., None])[..., 0] * tokens[1]
-        return (logprobs * upstream).sum(), logprobs, {}
+        return (logprobs * grad_output).sum(), logprobs, {}
 
     assert_agree(run_loss(ours, case, None, 1.0), run_loss(plain, case, torch.float64, 1.0), tolerance)
 

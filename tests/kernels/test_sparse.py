@@ -6,13 +6,13 @@ import torch
 from polia_kernels import PolicyObjective, linear_distill_loss, linear_policy_loss, linear_reverse_kl
 from tests import reference
 from tests.kernels.cases import LEAVES, assert_agree, from_hidden, in_float64, make_case, run_loss
-from tests.kernels.gemms import count_passes
+from tests.kernels.gemms import count_gemms
 
 VOCAB = 1500
 
 
 def peaked_case(device, dtype=torch.float32):
-    """Word frequencies follow a power law, as in text. The rare words' rows of the head share a direction."""
+    """Word frequencies follow a power law, as in text. The rare words' rows of the lm_head share a direction."""
     case = make_case("cpu", vocab=VOCAB, lengths=(12, 9, 10), old_logprobs=None, ref_logprobs=None)
     case["hidden"][..., 0] = 4
     case["weight"][:, 0] = -0.6 * torch.randperm(VOCAB).add(1).log()
@@ -55,21 +55,21 @@ def test_the_distillation_losses_take_it(exact_kl, device):
 
     def run(**options):
         def loss(leaves, _):
-            head, keywords = (leaves["hidden"], leaves["weight"]), {"bias": leaves["bias"]} | options
+            lm_head, keywords = (leaves["hidden"], leaves["weight"]), {"bias": leaves["bias"]} | options
             if exact_kl:
-                return linear_reverse_kl(*head, *teacher, *tokens, gate, **keywords)
-            return linear_distill_loss(*head, *tokens, teacher_logprobs, gate, **keywords)
+                return linear_reverse_kl(*lm_head, *teacher, *tokens, gate, **keywords)
+            return linear_distill_loss(*lm_head, *tokens, teacher_logprobs, gate, **keywords)
 
         return run_loss(loss, case, None, 1.0)
 
     assert_within(run(gradient_tolerance=1e-2), run(), 1e-2)
 
 
-def test_it_saves_most_of_two_passes():
+def test_it_saves_most_of_two_gemms():
     case = peaked_case("cpu")
     del case["bias"]
     case["hidden"].requires_grad_(), case["weight"].requires_grad_()
-    assert count_passes(lambda: linear_policy_loss(**case, gradient_tolerance=1e-2).loss.backward(), case) < 1.5
+    assert count_gemms(lambda: linear_policy_loss(**case, gradient_tolerance=1e-2).loss.backward(), case) < 1.5
 
 
 def test_a_flat_softmax_gets_the_exact_gradients(device):
