@@ -24,21 +24,22 @@ QUESTIONS = [
     "Find the area of a triangle with sides 5, 12 and 13, step by step.",
     "Write a Python function that crops an image, and explain it.",
 ]
-_ROWS_AT_ONCE = 4096 if DEVICE.type == "cuda" else 512
+_TOKENS_AT_ONCE = 4096 if DEVICE.type == "cuda" else 512
 
 
 class Case(NamedTuple):
     tokens: int  # padding included
-    size: int
+    hidden_size: int
     vocab: int
     kind: str = "dense"  # or "frozen", "ragged", "real"
 
     def __str__(self):
-        return f"{self.tokens}x{self.size}x{self.vocab}-{self.kind}"
+        return f"{self.tokens}x{self.hidden_size}x{self.vocab}-{self.kind}"
 
     @property
     def title(self):
-        return f"{self.tokens:,} x {self.size:,} x {self.vocab:,}" + ("" if self.kind == "dense" else f", {self.kind}")
+        shape = f"{self.tokens:,} x {self.hidden_size:,} x {self.vocab:,}"
+        return shape if self.kind == "dense" else f"{shape}, {self.kind}"
 
 
 @dataclass
@@ -57,7 +58,7 @@ class Batch:
     def leaves(self):
         return [leaf for leaf in (self.hidden, self.weight) if leaf.requires_grad]
 
-    def live(self, values):
+    def unmasked(self, values):
         """[B, T, ...] -> [N, ...], for the peers that take a flat list of tokens."""
         return values.flatten(0, 1) if self.is_dense else values[self.mask]
 
@@ -83,16 +84,16 @@ def _fast_fp32():
         torch.backends.cuda.matmul.allow_tf32 = False
 
 
-def _fitted_head(case, length):
-    hidden = NOISE * torch.randn(case.tokens // length, length, case.size)
-    weight = torch.randn(case.vocab, case.size) / case.size**0.5
+def _fitted_lm_head(case, length):
+    hidden = NOISE * torch.randn(case.tokens // length, length, case.hidden_size)
+    weight = torch.randn(case.vocab, case.hidden_size) / case.hidden_size**0.5
     # One feature is constant, and carries the words' frequencies. Their order is random: the worst for a gather.
-    hidden[..., 0] = constant = NOISE * case.size**0.5 / 2
+    hidden[..., 0] = constant = NOISE * case.hidden_size**0.5 / 2
     weight[:, 0] = (20 - DECAY * torch.randperm(case.vocab).add(1).log()) / constant
     return hidden.to(DTYPE), weight.to(DTYPE)
 
 
-def _real_head(case, length):
+def _real_lm_head(case, length):
     """The model's last hidden states while it samples answers."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -107,14 +108,14 @@ def _real_head(case, length):
 
 
 def make_batch(case):
-    """Tokens are sampled from the head's own softmax. A ragged batch has no KL term, and a third of it is tied."""
+    """Tokens are sampled from the lm_head's own softmax. A ragged batch has no KL term, and a third of it is tied."""
     torch.manual_seed(0)
     length = min(512 if DEVICE.type == "cuda" else 128, case.tokens // 4)
     with DEVICE, _fast_fp32():
-        hidden, weight = (_real_head if case.kind == "real" else _fitted_head)(case, length)
-        head, token_ids, logprobs = weight.float(), [], []
-        for states in hidden.flatten(0, 1).split(_ROWS_AT_ONCE):
-            distribution = (states.float() @ head.T).log_softmax(dim=1)
+        hidden, weight = (_real_lm_head if case.kind == "real" else _fitted_lm_head)(case, length)
+        lm_head, token_ids, logprobs = weight.float(), [], []
+        for states in hidden.flatten(0, 1).split(_TOKENS_AT_ONCE):
+            distribution = (states.float() @ lm_head.T).log_softmax(dim=1)
             token_ids.append(distribution.exp().div_(torch.empty_like(distribution).exponential_()).argmax(dim=1))
             logprobs.append(distribution.gather(1, token_ids[-1][:, None]))
         shape = hidden.shape[:2]
@@ -136,20 +137,20 @@ def make_batch(case):
 
 
 def exact_gradients(batch, losses_of):
-    """`losses_of(log_softmax [n, V], rows)` gives the losses of a slice of the flattened tokens."""
+    """`losses_of(log_softmax [n, V], tokens)` gives the losses of a slice of the flattened tokens."""
     hidden, weight = (x.detach().float().requires_grad_(x.requires_grad) for x in (batch.hidden, batch.weight))
     with _fast_fp32():
-        for start in range(0, batch.mask.numel(), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
-            losses = losses_of((hidden.flatten(0, 1)[rows] @ weight.T).log_softmax(dim=1), rows)
-            ((losses * batch.mask.flatten()[rows]).sum() / batch.denominator).backward()
+        for start in range(0, batch.mask.numel(), _TOKENS_AT_ONCE):
+            tokens = slice(start, start + _TOKENS_AT_ONCE)
+            losses = losses_of((hidden.flatten(0, 1)[tokens] @ weight.T).log_softmax(dim=1), tokens)
+            ((losses * batch.mask.flatten()[tokens]).sum() / batch.denominator).backward()
     return [leaf.grad for leaf in (hidden, weight) if leaf.requires_grad]
 
 
 def gradient_error(actual, expected):
     """The larger of the hidden and the weight gradient's relative error."""
     errors = [
-        (truth - one).norm(dim=-1).norm() / truth.norm(dim=-1).norm()
-        for one, truth in zip(actual, expected, strict=True)
+        (truth - gradient).norm(dim=-1).norm() / truth.norm(dim=-1).norm()
+        for gradient, truth in zip(actual, expected, strict=True)
     ]
     return float(torch.stack(errors).max())

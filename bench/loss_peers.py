@@ -17,7 +17,7 @@ ON_GPU = DEVICE.type == "cuda"
 SPARSE_TOLERANCE = 0.01
 # What TRL's trainers use on a GPU. A CPU is about twice as fast with tiles that fit its cache.
 TRL_COLUMNS = 32_768 if ON_GPU else 512
-COMPILED_ROWS = 4096 if ON_GPU else 1024
+COMPILED_CHUNK_TOKENS = 4096 if ON_GPU else 1024
 
 
 def _need_gpu(name):
@@ -44,7 +44,7 @@ def polia_on_logits(batch):
 def _flat(batch):
     """States, ids, advantages and reference log-probs of the unmasked tokens."""
     per_token = batch.hidden, batch.token_ids, batch.advantages[:, None].expand_as(batch.mask), batch.ref_logprobs
-    return [batch.live(values) for values in per_token]
+    return [batch.unmasked(values) for values in per_token]
 
 
 def _from_logprobs(logprobs_of, batch):
@@ -73,11 +73,12 @@ def on_logits(batch, *, compiled):
 def compiled_in_chunks(batch):
     """Each chunk runs its own backward, so that only its logits are alive."""
     states, *rest = _flat(batch)
-    weight, pieces = batch.weight.detach().requires_grad_(batch.weight.requires_grad), []
-    for piece, *own in zip(*(values.split(COMPILED_ROWS) for values in (states.detach(), *rest)), strict=True):
-        pieces.append(piece.requires_grad_())
-        (_compiled_loss_sum()(linear(piece, weight), *own, batch.kl_coef) / batch.denominator).backward()
-    hidden_gradient = torch.autograd.grad(states, batch.hidden, torch.cat([piece.grad for piece in pieces]))
+    weight, chunks = batch.weight.detach().requires_grad_(batch.weight.requires_grad), []
+    splits = [values.split(COMPILED_CHUNK_TOKENS) for values in (states.detach(), *rest)]
+    for chunk, *per_token in zip(*splits, strict=True):
+        chunks.append(chunk.requires_grad_())
+        (_compiled_loss_sum()(linear(chunk, weight), *per_token, batch.kl_coef) / batch.denominator).backward()
+    hidden_gradient = torch.autograd.grad(states, batch.hidden, torch.cat([chunk.grad for chunk in chunks]))
     return [*hidden_gradient, weight.grad][: len(batch.leaves)]
 
 
@@ -91,7 +92,7 @@ def _liger(module):
 
 
 def liger_chunked(batch):
-    """All rollouts in one chunk. Without autocast, two of its passes would run in fp32."""
+    """All rollouts in one chunk. Without autocast, two of its GEMMs would run in fp32."""
     settings = {"beta": batch.kl_coef, "use_ref_model": batch.kl_coef > 0, "chunk_size": len(batch.mask)}
     loss = _liger("chunked_loss").LigerFusedLinearGRPOLoss(**settings, compiled=ON_GPU)
     arguments = batch.hidden, batch.weight, batch.token_ids, batch.mask, batch.advantages
@@ -142,7 +143,7 @@ def _differentiated(loss_of, *, filtered=False):
 
 
 _compiled = partial(on_logits, compiled=True)
-ROWS = {
+IMPLEMENTATIONS = {
     "polia": _differentiated(polia),
     "polia, sparse": _differentiated(partial(polia, gradient_tolerance=SPARSE_TOLERANCE)),
     "TRL": _differentiated(trl),

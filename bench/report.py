@@ -4,7 +4,7 @@
     python -m bench.report RUN.json ... --write docs/benchmarks-loss.md   refreshes that page
 
 A page asks for a table with a line `<!-- DEVICE | FAMILY | METRIC -->`, and the text up to `<!-- end -->` is
-replaced. A block that the runs have no figures for is left as it is. Where two runs hold the same group, the later
+replaced. A block that the runs have no results for is left as it is. Where two runs hold the same group, the later
 one replaces it whole, so that every ratio comes from one run.
 """
 
@@ -14,7 +14,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-OURS, FLOOR = "polia", "bare products"
+OURS, GEMM_FLOOR = "polia", "GEMM floor"
 BLOCK = re.compile(r"(<!-- (\w+) \| (.+?) \| (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -42,20 +42,20 @@ def error_cell(row, _):
 def sparse_cell(row, rows):
     if "columns_kept" not in row:
         return f"{error_cell(row, rows)} error" if row.get("row") == "polia, sparse" else None
-    return f"{error_cell(row, rows)} error; {row['columns_kept']:.0%} of the head's rows get a gradient"
+    return f"{error_cell(row, rows)} error; {row['columns_kept']:.0%} of the lm_head's rows get a gradient"
 
 
 METRICS = {"time": time_cell, "memory": memory_cell, "error": error_cell, "sparse": sparse_cell}
 
 
 def load(paths):
-    """{(device, family): {case: {row: figures}}}, and a line on each run."""
+    """{(device, family): {case: {row: metrics}}}, and a line on each run."""
     families, notes = defaultdict(dict), []
     for path in paths:
         run, groups = json.loads(path.read_text()), defaultdict(dict)
         for entry in run["benchmarks"]:
-            figures = entry["extra_info"] | {"seconds": entry["stats"]["median"], "hardware": run["hardware"]}
-            groups[entry["group"] or entry["name"]][figures.get("row") or entry["param"] or entry["name"]] = figures
+            metrics = entry["extra_info"] | {"seconds": entry["stats"]["median"], "hardware": run["hardware"]}
+            groups[entry["group"] or entry["name"]][metrics.get("row") or entry["param"] or entry["name"]] = metrics
         for group, rows in groups.items():
             family, _, case = group.partition(": ")
             families[run["device"], family][case] = rows
@@ -83,25 +83,25 @@ def table(cases, metric):
 
 
 def plot(families, family, path):
-    """Each implementation's time as a multiple of the bare products, in one panel per device."""
+    """Each implementation's time as a multiple of the GEMM floor, in one panel per device."""
     from matplotlib.figure import Figure
 
     panels = [cases for (_, name), cases in sorted(families.items(), reverse=True) if name == family]
     figure = Figure(figsize=(10, 3.4 * len(panels)), layout="constrained")
     everyone = list(dict.fromkeys(name for cases in panels for rows in cases.values() for name in rows))
     for axes, cases in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels, strict=True):
-        cases = {case: rows for case, rows in cases.items() if FLOOR in rows}
+        cases = {case: rows for case, rows in cases.items() if GEMM_FLOOR in rows}
         common = [name for name in everyone if 2 * sum(name in rows for rows in cases.values()) > len(cases)]
-        names = [name for name in common if name != FLOOR]
+        names = [name for name in common if name != GEMM_FLOOR]
         for index, name in enumerate(names):
             timed = {slot: rows for slot, rows in enumerate(cases.values()) if name in rows}
-            places = [slot + 0.8 * ((index + 0.5) / len(names) - 0.5) for slot in timed]
-            ratios = [rows[name]["seconds"] / rows[FLOOR]["seconds"] for rows in timed.values()]
-            bars = axes.bar(places, ratios, 0.8 / len(names), label=name, color=f"C{everyone.index(name)}")
+            positions = [slot + 0.8 * ((index + 0.5) / len(names) - 0.5) for slot in timed]
+            ratios = [rows[name]["seconds"] / rows[GEMM_FLOOR]["seconds"] for rows in timed.values()]
+            bars = axes.bar(positions, ratios, 0.8 / len(names), label=name, color=f"C{everyone.index(name)}")
             axes.bar_label(bars, fmt="%.2f", fontsize=7)
         axes.axhline(1, color="black", linewidth=0.6, zorder=0)
         axes.set_xticks(range(len(cases)), [case.replace(" x ", " tokens\n", 1).replace(", ", "\n") for case in cases])
-        axes.set(title=f"{family}, {hardware_of(cases)}", ylabel="time / bare products")
+        axes.set(title=f"{family}, {hardware_of(cases)}", ylabel="time / GEMM floor")
         axes.tick_params(labelsize=8)
         axes.margins(y=0.25)
         axes.legend(ncols=len(names), fontsize=8, frameon=False, loc="upper right")

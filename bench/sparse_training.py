@@ -40,8 +40,8 @@ def main(plot):
             warm_up(start, seed)
             for colour, (name, tolerance) in enumerate(ARMS.items()):
                 metrics, log, kept = train(start, Path(scratch) / name, seed, tolerance)
-                figures = fmean(kept), metrics["eval_accuracy"], metrics["eval_iou"]
-                table.append(f"| {seed} | {name} | " + " | ".join(f"{value:.1%}" for value in figures) + " |")
+                results = fmean(kept), metrics["eval_accuracy"], metrics["eval_iou"]
+                table.append(f"| {seed} | {name} | " + " | ".join(f"{value:.1%}" for value in results) + " |")
                 for axis, key in zip(axes, ("accuracy", "iou"), strict=True):
                     points = zip(*((line["step"], line[key]) for line in log), strict=True)
                     axis.plot(*points, color=f"C{colour}", linewidth=1, label=None if seed else name)

@@ -7,36 +7,37 @@ import torch
 
 from bench.conftest import DEVICE
 from bench.loss_inputs import Case, exact_gradients, gradient_error, make_batch, token_losses
-from bench.loss_peers import ON_GPU, ROWS, SPARSE_TOLERANCE, TRL_COLUMNS
+from bench.loss_peers import IMPLEMENTATIONS, ON_GPU, SPARSE_TOLERANCE, TRL_COLUMNS
 from polia_kernels import linear_reverse_kl
 
-BARE = "bare products"
-LEADERS = ["polia", BARE, "polia, sparse", "TRL", "Liger on logits", "torch.compile"]
-EVERYONE = LEADERS + [row for row in ROWS if row not in LEADERS and "filtered" not in row]
-RAGGED = [row + suffix for suffix in ("", ", filtered") for row in ("polia", "TRL", "Liger on logits", "torch.compile")]
-HEADS = [(2048, 151_936), (2560, 248_320), (3584, 152_064)] if ON_GPU else [(576, 49_152)]
+GEMM_FLOOR = "GEMM floor"
+LEADERS = ["polia", GEMM_FLOOR, "polia, sparse", "TRL", "Liger on logits", "torch.compile"]
+EVERYONE = LEADERS + [name for name in IMPLEMENTATIONS if name not in LEADERS and "filtered" not in name]
+FILTERABLE = ["polia", "TRL", "Liger on logits", "torch.compile"]
+RAGGED = [name + suffix for suffix in ("", ", filtered") for name in FILTERABLE]
+LM_HEADS = [(2048, 151_936), (2560, 248_320), (3584, 152_064)] if ON_GPU else [(576, 49_152)]
 DRY_RUN = Case(48, 128, 4096)
 
 if ON_GPU:
-    PLAN = {Case(512, *HEADS[0]): EVERYONE, Case(4096, *HEADS[0]): LEADERS, Case(16_384, *HEADS[0]): EVERYONE}
-    PLAN |= {Case(65_536, *HEADS[0]): LEADERS} | {Case(16_384, *head): LEADERS for head in HEADS[1:]}
-    PLAN |= {Case(16_384, *HEADS[0], "frozen"): LEADERS, Case(16_384, *HEADS[0], "ragged"): RAGGED}
+    PLAN = {Case(512, *LM_HEADS[0]): EVERYONE, Case(4096, *LM_HEADS[0]): LEADERS, Case(16_384, *LM_HEADS[0]): EVERYONE}
+    PLAN |= {Case(65_536, *LM_HEADS[0]): LEADERS} | {Case(16_384, *lm_head): LEADERS for lm_head in LM_HEADS[1:]}
+    PLAN |= {Case(16_384, *LM_HEADS[0], "frozen"): LEADERS, Case(16_384, *LM_HEADS[0], "ragged"): RAGGED}
 else:
-    PLAN = {Case(512, *HEADS[0]): EVERYONE, Case(4096, *HEADS[0], "real"): LEADERS}
-    PLAN |= {Case(16_384, *HEADS[0]): [*LEADERS, "torch.compile, chunked"]}
-    PLAN |= {Case(2048, *HEADS[0], "frozen"): LEADERS, Case(4096, *HEADS[0], "ragged"): RAGGED}
+    PLAN = {Case(512, *LM_HEADS[0]): EVERYONE, Case(4096, *LM_HEADS[0], "real"): LEADERS}
+    PLAN |= {Case(16_384, *LM_HEADS[0]): [*LEADERS, "torch.compile, chunked"]}
+    PLAN |= {Case(2048, *LM_HEADS[0], "frozen"): LEADERS, Case(4096, *LM_HEADS[0], "ragged"): RAGGED}
 
 
 def pytest_generate_tests(metafunc):
-    """Rows of one case run side by side, and share its inputs."""
+    """Implementations of one case run side by side, and share its inputs."""
     dry_run = metafunc.config.getoption("--dry-run")
     if metafunc.function is test_reverse_kl:
-        cases = [DRY_RUN] if dry_run else [Case(16_384 if ON_GPU else 1024, *head) for head in HEADS]
-        plan = {case: ["polia", BARE, "TRL"] for case in cases}
+        cases = [DRY_RUN] if dry_run else [Case(16_384 if ON_GPU else 1024, *lm_head) for lm_head in LM_HEADS]
+        plan = {case: ["polia", GEMM_FLOOR, "TRL"] for case in cases}
     else:
         plan = {DRY_RUN: EVERYONE, DRY_RUN._replace(kind="ragged"): RAGGED} if dry_run else PLAN
-    pairs = [pytest.param(case, row, id=f"{case}-{row}") for case, rows in plan.items() for row in rows]
-    metafunc.parametrize(("case", "row"), pairs)
+    parameters = [pytest.param(case, name, id=f"{case}-{name}") for case, names in plan.items() for name in names]
+    metafunc.parametrize(("case", "implementation"), parameters)
 
 
 def rounds(case):
@@ -52,40 +53,40 @@ def problem(case, *, distill):
     per_token = [x.flatten() for x in (batch.advantages[:, None].expand_as(batch.mask), batch.ref_logprobs)]
     teacher = batch.hidden.detach() + torch.randn_like(batch.hidden) if distill else None
 
-    def policy_losses(distribution, rows):
-        logprobs = distribution.gather(1, batch.token_ids.flatten()[rows, None]).squeeze(1)
-        return token_losses(logprobs, *(values[rows] for values in per_token), batch.kl_coef)
+    def policy_losses(distribution, tokens):
+        logprobs = distribution.gather(1, batch.token_ids.flatten()[tokens, None]).squeeze(1)
+        return token_losses(logprobs, *(values[tokens] for values in per_token), batch.kl_coef)
 
-    def divergences(distribution, rows):
-        target = (teacher.flatten(0, 1)[rows].float() @ batch.weight.detach().float().T).log_softmax(dim=1)
+    def divergences(distribution, tokens):
+        target = (teacher.flatten(0, 1)[tokens].float() @ batch.weight.detach().float().T).log_softmax(dim=1)
         return (distribution.exp() * (distribution - target)).sum(dim=1)
 
     return batch, teacher, exact_gradients(batch, divergences if distill else policy_losses)
 
 
-def time_bare_products(measure, group, case, batch, projections):
-    """The matrix products alone, in the inputs' dtype, into memory that is already there."""
-    states, head = batch.hidden.detach().flatten(0, 1), batch.weight.detach()
-    logits, gradients = states.new_empty(len(states), len(head)), [torch.empty_like(x) for x in (states, head)]
+def time_gemm_floor(measure, group, case, batch, projections):
+    """The GEMMs alone, in the inputs' dtype, into memory that is already there."""
+    states, lm_head = batch.hidden.detach().flatten(0, 1), batch.weight.detach()
+    logits, gradients = states.new_empty(len(states), len(lm_head)), [torch.empty_like(x) for x in (states, lm_head)]
 
-    def products():
+    def gemms():
         for _ in range(projections):
-            torch.mm(states, head.T, out=logits)
-        torch.mm(logits, head, out=gradients[0])
+            torch.mm(states, lm_head.T, out=logits)
+        torch.mm(logits, lm_head, out=gradients[0])
         if batch.weight.requires_grad:
             torch.mm(logits.T, states, out=gradients[1])
 
-    measure(group, products, rounds(case), row=BARE)
-    assert gradient_error([gradients[0][:8].float()], [logits[:8].float() @ head.float()]) < 0.01
+    measure(group, gemms, rounds(case), row=GEMM_FLOOR)
+    assert gradient_error([gradients[0][:8].float()], [logits[:8].float() @ lm_head.float()]) < 0.01
 
 
-def time_and_check(measure, benchmark, group, case, row, work, expected):
+def time_and_check(measure, benchmark, group, case, implementation, work, expected):
     try:
-        gradients = measure(group, work, rounds(case), row=row, memory=True)
+        gradients = measure(group, work, rounds(case), row=implementation, memory=True)
     except torch.OutOfMemoryError:
-        pytest.skip(f"{row} does not fit in the memory of this {DEVICE.type} device at {case.title}")
+        pytest.skip(f"{implementation} does not fit in the memory of this {DEVICE.type} device at {case.title}")
     error = benchmark.extra_info["gradient_error"] = gradient_error(gradients, expected)
-    if row == "polia, sparse":
+    if implementation == "polia, sparse":
         if len(gradients) > 1:
             benchmark.extra_info["columns_kept"] = float(gradients[1].any(dim=1).float().mean())
         assert error < SPARSE_TOLERANCE
@@ -93,19 +94,21 @@ def time_and_check(measure, benchmark, group, case, row, work, expected):
         assert error < 1e-4
     else:
         # All others round their logits to bf16, which moves a sharp softmax by several percent.
-        assert error < (5e-3 if row in ("polia", "polia, filtered") else 0.1)
+        assert error < (5e-3 if implementation in ("polia", "polia, filtered") else 0.1)
 
 
-def test_policy_loss(case, row, measure, benchmark):
+def test_policy_loss(case, implementation, measure, benchmark):
     batch, _, expected = problem(case, distill=False)
     group = f"{'Ragged' if case.kind == 'ragged' else 'Policy'} loss: {case.title.removesuffix(', ragged')}"
-    if row == BARE:
-        time_bare_products(measure, group, case, batch, projections=1)
+    if implementation == GEMM_FLOOR:
+        time_gemm_floor(measure, group, case, batch, projections=1)
     else:
-        time_and_check(measure, benchmark, group, case, row, partial(ROWS[row], batch), expected)
+        time_and_check(
+            measure, benchmark, group, case, implementation, partial(IMPLEMENTATIONS[implementation], batch), expected
+        )
 
 
-def test_reverse_kl(case, row, measure, benchmark, monkeypatch):
+def test_reverse_kl(case, implementation, measure, benchmark, monkeypatch):
     batch, teacher, expected = problem(case, distill=True)
     group, hidden, weight = f"Reverse KL: {case.title}", batch.hidden, batch.weight
     gate = torch.ones_like(batch.advantages)
@@ -120,10 +123,10 @@ def test_reverse_kl(case, row, measure, benchmark, monkeypatch):
         heads = hidden.flatten(0, 1), weight, None, teacher.flatten(0, 1), weight.detach(), None
         return kernels.ChunkedDivergenceFunction.apply(*heads, 1.0)[0].mean()
 
-    if row == BARE:
-        time_bare_products(measure, group, case, batch, projections=2)
+    if implementation == GEMM_FLOOR:
+        time_gemm_floor(measure, group, case, batch, projections=2)
     else:
-        loss = polia if row == "polia" else trl
+        loss = polia if implementation == "polia" else trl
         time_and_check(
-            measure, benchmark, group, case, row, lambda: torch.autograd.grad(loss(), batch.leaves), expected
+            measure, benchmark, group, case, implementation, lambda: torch.autograd.grad(loss(), batch.leaves), expected
         )
