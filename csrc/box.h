@@ -22,8 +22,8 @@ struct ImageSize {
 POLIA_HD inline double iou(const Box& a, const Box& b) {
   const double width = smaller(a.x_max, b.x_max) - larger(a.x_min, b.x_min);
   const double height = smaller(a.y_max, b.y_max) - larger(a.y_min, b.y_min);
-  const double shared = positive_part(width) * positive_part(height);
-  return shared / (a.area() + b.area() - shared);
+  const double intersection = positive_part(width) * positive_part(height);
+  return intersection / (a.area() + b.area() - intersection);
 }
 
 POLIA_HD inline double confidence(const Box& box, const Box& truth, double overlap, ImageSize image) {

@@ -30,10 +30,10 @@ POLIA_HD void normalize(const Members& members, Index first, Index correction, d
     const double value = members.value(i);
     if (!is_missing(value)) squares += (value - mean) * (value - mean);
   }
-  const double spread = sqrt(squares / (count - correction)) + eps;
+  const double denominator = sqrt(squares / (count - correction)) + eps;
   for (Index i = first; i != kNone; i = members.next(i)) {
     const double value = members.value(i);
-    members.result(i) = is_missing(value) ? 0.f : static_cast<float>((value - mean) / spread);
+    members.result(i) = is_missing(value) ? 0.f : static_cast<float>((value - mean) / denominator);
   }
 }
 

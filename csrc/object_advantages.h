@@ -27,44 +27,44 @@ struct ObjectTask {
 };
 
 // What the host must know before it starts, so that it needs a single read. Steps only ever write 1.
-struct Findings {
+struct InputFlags {
   struct Keys {
-    int stray, unsorted;
+    int out_of_range, unsorted;
   } box_rollout, true_group, group_ids;
   int empty_image;
 };
 
 struct InspectInputs {
   ObjectTask task;
-  Findings* findings;
+  InputFlags* flags;
 
   // Whether keys[i] exists and is in range.
-  POLIA_HD static bool inspect(const Index* keys, Index count, Index limit, Index i, Findings::Keys& found) {
+  POLIA_HD static bool inspect(const Index* keys, Index count, Index limit, Index i, InputFlags::Keys& found) {
     if (i >= count) return false;
     if (i > 0 && keys[i] < keys[i - 1]) found.unsorted = 1;
     if (keys[i] >= 0 && keys[i] < limit) return true;
-    found.stray = 1;
+    found.out_of_range = 1;
     return false;
   }
 
   POLIA_HD void operator()(Index i) const {
-    inspect(task.box_rollout, task.box_count, task.rollout_count, i, findings->box_rollout);
-    inspect(task.group_ids, task.rollout_count, task.prompt_count, i, findings->group_ids);
-    if (inspect(task.true_group, task.object_count, task.prompt_count, i, findings->true_group)) {
+    inspect(task.box_rollout, task.box_count, task.rollout_count, i, flags->box_rollout);
+    inspect(task.group_ids, task.rollout_count, task.prompt_count, i, flags->group_ids);
+    if (inspect(task.true_group, task.object_count, task.prompt_count, i, flags->true_group)) {
       const ImageSize image = task.image_sizes[task.true_group[i]];
-      if (!(image.width > 0 && image.height > 0)) findings->empty_image = 1;
+      if (!(image.width > 0 && image.height > 0)) flags->empty_image = 1;
     }
   }
 };
 
 template <class Backend>
-Findings check_inputs(Backend& backend, const ObjectTask& task) {
-  Findings* findings = backend.template zeros<Findings>(1);
-  backend.for_each(std::max({task.box_count, task.object_count, task.rollout_count}), InspectInputs{task, findings});
-  const Findings found = backend.read(findings);
-  if (found.box_rollout.stray) throw std::invalid_argument("box_rollout holds an index outside rewards");
-  if (found.true_group.stray) throw std::invalid_argument("true_group holds an index outside image_sizes");
-  if (found.group_ids.stray) throw std::invalid_argument("group_ids holds an index outside image_sizes");
+InputFlags check_inputs(Backend& backend, const ObjectTask& task) {
+  InputFlags* flags = backend.template zeros<InputFlags>(1);
+  backend.for_each(std::max({task.box_count, task.object_count, task.rollout_count}), InspectInputs{task, flags});
+  const InputFlags found = backend.read(flags);
+  if (found.box_rollout.out_of_range) throw std::invalid_argument("box_rollout holds an index outside rewards");
+  if (found.true_group.out_of_range) throw std::invalid_argument("true_group holds an index outside image_sizes");
+  if (found.group_ids.out_of_range) throw std::invalid_argument("group_ids holds an index outside image_sizes");
   if (found.empty_image) throw std::invalid_argument("image_sizes must be positive where there are true boxes");
   return found;
 }
@@ -76,18 +76,18 @@ struct MatchBox {
   POLIA_HD void operator()(Index box) const {
     const Index prompt = task.group_ids[task.box_rollout[box]];
     const Range candidates = objects.of(prompt);
-    const Box own = task.boxes[box];
+    const Box predicted = task.boxes[box];
     Index best = kNone;
     double best_overlap = kMatchThreshold;
     for (Index rank = candidates.begin; rank < candidates.end; ++rank) {
-      const double overlap = iou(own, task.true_boxes[objects.item(rank)]);
+      const double overlap = iou(predicted, task.true_boxes[objects.item(rank)]);
       best += (overlap > best_overlap) * (objects.item(rank) - best);
       best_overlap = larger(best_overlap, overlap);
     }
     task.object[box] = best;
     task.advantage[box] = 0;
     task.confidence[box] =
-        best == kNone ? 0 : confidence(own, task.true_boxes[best], best_overlap, task.image_sizes[prompt]);
+        best == kNone ? 0 : confidence(predicted, task.true_boxes[best], best_overlap, task.image_sizes[prompt]);
   }
 };
 
@@ -114,17 +114,17 @@ struct KeepStrongestClaims {
   Segments claims;  // boxes by rollout; within one, by index
   EvidenceSets evidence;
 
-  POLIA_HD static std::uint64_t scramble(Index object) {
+  POLIA_HD static std::uint64_t hash_object(Index object) {
     const std::uint64_t spread = (static_cast<std::uint64_t>(object) + 1) * 0x9E3779B97F4A7C15u;
     return (spread ^ (spread >> 29)) * 0xBF58476D1CE4E5B9u;
   }
 
   POLIA_HD void operator()(Index rollout) const {
-    const Range own = claims.of(rollout);
-    Index* const kept = evidence.boxes + own.begin;
+    const Range range = claims.of(rollout);
+    Index* const kept = evidence.boxes + range.begin;
     Index count = 0;
     std::uint64_t hash = 0;
-    for (Index rank = own.begin; rank < own.end; ++rank) {
+    for (Index rank = range.begin; rank < range.end; ++rank) {
       const Index box = claims.item(rank), object = task.object[box];
       if (object == kNone) continue;
       Index slot = 0;
@@ -137,10 +137,10 @@ struct KeepStrongestClaims {
       } else {
         for (Index i = count++; i > slot; --i) kept[i] = kept[i - 1];
         kept[slot] = box;
-        hash += scramble(object);
+        hash += hash_object(object);
       }
     }
-    evidence.ranges[rollout] = {own.begin, own.begin + count};
+    evidence.ranges[rollout] = {range.begin, range.begin + count};
     evidence.hashes[rollout] = hash;
   }
 };
@@ -161,15 +161,15 @@ struct GroupByEvidence {
   Membership* members;  // [rollouts], written
 
   POLIA_HD void operator()(Index prompt) const {
-    const Range own = rollouts.of(prompt);
-    Index* const firsts = table + 2 * own.begin;
-    const Index cells = 2 * own.size();
+    const Range range = rollouts.of(prompt);
+    Index* const firsts = table + 2 * range.begin;
+    const Index cells = 2 * range.size();
     for (Index cell = 0; cell < cells; ++cell) firsts[cell] = kNone;
     double floor = 0;
-    for (Index rank = own.begin; rank < own.end; ++rank) floor = smaller(floor, task.rewards[rollouts.item(rank)]);
+    for (Index rank = range.begin; rank < range.end; ++rank) floor = smaller(floor, task.rewards[rollouts.item(rank)]);
 
     Index count = 0;
-    for (Index rank = own.end - 1; rank >= own.begin; --rank) {
+    for (Index rank = range.end - 1; rank >= range.begin; --rank) {
       const Index rollout = rollouts.item(rank);
       Index cell = static_cast<Index>((evidence.hashes[rollout] >> 40) * cells >> 24);
       while (firsts[cell] != kNone && !evidence.equal(firsts[cell], rollout)) cell = cell + 1 == cells ? 0 : cell + 1;
@@ -215,7 +215,7 @@ struct ScoreObjectGroup {
 
 template <class Backend>
 void run(Backend& backend, const ObjectTask& task) {
-  const Findings found = check_inputs(backend, task);
+  const InputFlags found = check_inputs(backend, task);
   const Index boxes = task.box_count, rollouts = task.rollout_count, prompts = task.prompt_count;
   const Segments objects = segment_by(backend, task.true_group, task.object_count, prompts, found.true_group.unsorted);
   backend.for_each(boxes, MatchBox{task, objects});
