@@ -13,7 +13,7 @@ from PIL import Image
 from polia import load_rows
 from polia.models.loading import config_and_processor, load_model
 from polia.models.prompts import PromptEncoder, PromptSettings
-from polia.replay.tree import completion_tokens
+from polia.segments import completion_tokens
 from polia_kernels import evidence_scores
 from vzero import VZeroConfig
 from vzero.teacher import Teacher
@@ -60,7 +60,7 @@ def compare(teacher, rows):
     for row, answers in zip(rows, ANSWERS, strict=True):
         end = encoder.processor.tokenizer.eos_token_id
         completions = [[*encoder.vocabulary.encode(f" {answer}."), end] for answer in answers]
-        tree = teacher.prompt(row, make_views(row, "downsampled", rng)).followed_by(completions)
+        tree = teacher.prompt(teacher.encoder.encode(row), make_views(row, "downsampled", rng)).followed_by(completions)
         positive, negative = teacher.score([tree]).logprobs
         scores = evidence_scores(positive, negative, completion_tokens(tree.children[:1])[1])
         measures = {"evidence score": scores, "positive view": positive.sum(1), "negative view": negative.sum(1)}

@@ -23,7 +23,7 @@ from bench.conftest import DEVICE
 from bench.shapes import Shape
 from polia import PoliaConfig, PoliaTrainer
 from polia.errors import PoliaError
-from polia.replay.gpu_layers import batch_tower_windows
+from polia.models.gpu_layers import batch_tower_windows
 from vzero import VZeroConfig, VZeroTrainer
 
 ON_GPU = DEVICE.type == "cuda"
@@ -180,7 +180,7 @@ def polia_trainer(work, processor, folder, method, parts, vllm=False, **settings
         # With this alpha no gate reaches 0, so here too no rollout is skipped.
         config = VZeroConfig(alpha=1 / math.sqrt(work.group_size), **settings)
         trainer = VZeroTrainer(model, config, rows, teacher=teacher, **processors)
-    trainer.stop_ids = frozenset()
+    trainer.sampler.stop_ids = frozenset()
     return trainer, StepClock()
 
 

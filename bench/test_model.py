@@ -11,9 +11,9 @@ from polia.models.loading import config_and_processor, load_model
 from polia.models.prompts import PromptEncoder, PromptSettings
 from polia.replay.packed import packed_replay
 from polia.replay.plain import plain_replay
-from polia.replay.tree import completion_tokens
 from polia.rollout.interface import Sampling
 from polia.rollout.transformers_backend import TransformersRollout
+from polia.segments import completion_tokens
 from polia_kernels import linear_policy_loss
 from tests.reference import relative_error
 from tests.tiny import flat_gradient

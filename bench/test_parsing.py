@@ -5,8 +5,8 @@ import random
 import pytest
 
 from polia.rollout.interface import Completion
+from polia.rollout.reading import read_rollout
 from polia.scoring.boxes import find_boxes
-from polia.scoring.reading import read_rollout
 from tests import tiny
 
 BOXES = 4

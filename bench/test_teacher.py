@@ -11,7 +11,7 @@ from bench.conftest import DEVICE
 from polia import load_rows
 from polia.models.loading import config_and_processor, load_model
 from polia.models.prompts import PromptEncoder, PromptSettings
-from polia.replay.tree import leaf_paths
+from polia.segments import leaf_paths
 from tests import tiny
 from vzero import VZeroConfig
 from vzero.teacher import Teacher
@@ -42,7 +42,13 @@ def setup(request):
     teacher = Teacher(model.to(DEVICE, torch.bfloat16 if ON_GPU else torch.float32).eval(), encoder, ())
     torch.manual_seed(0)
     completions = torch.randint(100, 250, (GROUP_SIZE, length)).tolist()
-    return teacher, teacher.prompt(row, make_views(row, "downsampled", random.Random(0))).followed_by(completions), {}
+    return (
+        teacher,
+        teacher.prompt(teacher.encoder.encode(row), make_views(row, "downsampled", random.Random(0))).followed_by(
+            completions
+        ),
+        {},
+    )
 
 
 @pytest.mark.parametrize("name", ["fused", "separate"])

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from .evaluation.config import EvalConfig
     from .evaluation.run import evaluate
     from .method.config import PoliaConfig
+    from .method.polia import PoliaTrainer
     from .method.rewards import answer_reward, format_reward
-    from .method.trainer import PoliaTrainer
     from .method.warmup import WarmupConfig, WarmupTrainer
     from .scoring.judge import Judge
 
@@ -36,7 +36,7 @@ _HOMES = {
     "Judge": ".scoring.judge",
     "PoliaConfig": ".method.config",
     "PoliaError": ".errors",
-    "PoliaTrainer": ".method.trainer",
+    "PoliaTrainer": ".method.polia",
     "Row": ".data.rows",
     "WarmupConfig": ".method.warmup",
     "WarmupTrainer": ".method.warmup",

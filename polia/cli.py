@@ -40,6 +40,8 @@ def dispatch(program: str, table: Mapping[str, tuple[str, str, str]], arguments:
     try:
         getattr(import_module(module, program), function)(arguments[1:])
     except (PoliaError, ImportError, OSError) as error:  # the last two name the package or the path
-        print(f"{program}: {error}", file=sys.stderr)
+        print(". ".join([f"{program}: {error}", *getattr(error, "__notes__", ())]), file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
     return 0

@@ -3,3 +3,11 @@ class PoliaError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.split()))
+
+
+class DivergedError(PoliaError):
+    """The weights are past saving."""
+
+
+class WriteError(PoliaError):
+    """A file cannot be written, most often because the disk is full."""

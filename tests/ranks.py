@@ -3,13 +3,15 @@
 import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from polia import WarmupConfig, WarmupTrainer
 from polia.models.sharding import full_tensor
+from polia.training.update import Updater
 from tests import tiny, trainers
-from tests.vzero import test_trainer as vzero
+from tests.vzero import trainers as vzero
 
 # Over two ranks, the first step leaves the second rank with no image and fewer micro-batches, and the third step
 # leaves it with no row at all.
@@ -69,15 +71,15 @@ def run(folder, name, case, resume=None, **changes):
     trainer = make_trainer(
         folder / name, case, int(os.environ["WORLD_SIZE"]), use_cpu=not torch.cuda.is_available(), **changes
     )
-    micro_batches, next_step = [], trainer.next_step
+    micro_batches, split = [], Updater.split
 
-    def counted(*arguments):
-        step = next_step(*arguments)
-        micro_batches.append(len(step[0]))
-        return step
+    def counted(*arguments, **options):
+        work = split(*arguments, **options)
+        micro_batches.append(len(work) - work.count(None))
+        return work
 
-    trainer.next_step = counted
-    trainer.train(resume)
+    with patch.object(Updater, "split", counted):
+        trainer.train(resume)
     seen = {
         "completions": {group[0].prompt.row.question: [one.completion for one in group] for group in trainer.sampled},
         "gradients": trainer.recorder.gradients,

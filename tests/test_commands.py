@@ -3,7 +3,6 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +10,10 @@ import torch
 from polia import PoliaConfig
 from polia.cli import main
 from polia.method.commands import TrainInputs
-from polia.training.arguments import parse_settings
-from tests import tiny
+from polia.settings.parser import parse_settings
+from tests import ROOT, tiny
 from tests.trainers import logged
 
-ROOT = Path(__file__).parents[1]
 PHOTOS = str(ROOT / "examples" / "photos.jsonl")
 
 

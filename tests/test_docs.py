@@ -7,7 +7,6 @@ import json
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import datasets
 import pytest
@@ -15,12 +14,11 @@ import pytest
 import polia.cli
 import vzero.cli
 from polia.evaluation.benchmarks import BENCHMARKS
-from tests import tiny
-from tests.evaluation.conftest import save_parrot
-from tests.evaluation.test_benchmarks import CASES, publish
+from tests import ROOT, tiny
+from tests.evaluation.parrot import save_parrot
+from tests.evaluation.published import CASES, publish
 from tests.judge_server import judge_server
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FAMILIES = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": "idefics3",

@@ -1,22 +1,21 @@
 """SmolVLM-256M-Instruct on a real photograph."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
 from polia import PoliaConfig, PoliaTrainer, load_rows
 from polia.replay import replay
-from polia.replay.tree import completion_tokens
+from polia.segments import completion_tokens
 from polia_kernels import PolicyObjective
-from tests import tiny
+from tests import ROOT, tiny
 from tests.kernels.cases import from_hidden, in_float64
 from tests.reference import relative_error
 
 pytestmark = pytest.mark.download
 
-PHOTOS = Path(__file__).parents[1] / "examples" / "photos.jsonl"
+PHOTOS = ROOT / "examples" / "photos.jsonl"
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +28,7 @@ def trainer(tmp_path_factory):
 @pytest.fixture(scope="module")
 def group(trainer):
     prompt = trainer.encoder.encode(replace(load_rows(PHOTOS)[12], question="Describe this image in detail."))
-    with trainer.sampler.awake() as backend:
-        return trainer.sample(backend, [prompt], group_size=8, temperature=1.0)[0]
+    return trainer.sampler.sample([prompt], group_size=8, temperature=1.0)[0]
 
 
 def test_it_sees_the_photograph_and_samples_what_a_plain_forward_gives(trainer, group):
@@ -38,7 +36,7 @@ def test_it_sees_the_photograph_and_samples_what_a_plain_forward_gives(trainer, 
     completion = group[0].completion
     with torch.no_grad():
         expected = tiny.plain_logprobs(
-            trainer.model, [group[0].prompt.segment], completion.token_ids, 1, trainer.excluded_ids
+            trainer.model, [group[0].prompt.segment], completion.token_ids, 1, trainer.sampler.excluded_ids
         )
     assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 

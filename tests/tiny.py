@@ -7,6 +7,7 @@ from PIL import Image
 
 from polia.data.rows import Row
 from polia.demo.model import make_tokenizer, token_settings
+from polia.models.loading import patch_model
 from polia.models.prompts import PromptEncoder, PromptSettings
 
 PACKED = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3", "smolvlm"]
@@ -109,6 +110,12 @@ def make_model(family="qwen2_5_vl", device="cpu", words=(), seed=0, padding=PADD
     return model.to(device), processor
 
 
+def patched_model(*arguments, **options):
+    """As loading leaves it, for a test that uses no trainer."""
+    model, processor = make_model(*arguments, **options)
+    return patch_model(model), processor
+
+
 def prompt_settings(family):
     small = (
         {"box_frame": "fractions"} if family == "llava" else {"max_pixels": 96 * 96 if "qwen" in family else 64 * 64}
@@ -119,6 +126,10 @@ def prompt_settings(family):
 def make_encoder(model, processor, **settings):
     settings = prompt_settings(model.config.model_type) | settings
     return PromptEncoder(processor, model.config, PromptSettings(**settings))
+
+
+def encode_all(encoder, rows):
+    return [encoder.encode(row) for row in rows]
 
 
 def noise(width, height):

@@ -78,13 +78,13 @@ def make_trainer(folder, family="qwen3_vl", *, model=None, rows=ROWS, rewards=(l
 
 
 def record_samples(trainer):
-    sample, groups = trainer.sample, []
+    sample, groups = trainer.sampler.sample, []
 
     def recording_sample(*arguments, **options):
         groups.extend(drawn := sample(*arguments, **options))
         return drawn
 
-    trainer.sample = recording_sample
+    trainer.sampler.sample = recording_sample
     return groups
 
 
@@ -129,7 +129,9 @@ def expected_gradient(trainer, groups, *, current, old, initial):
             if out:
                 continue
             now, then, start = (
-                tiny.plain_logprobs(model, [group[0].prompt.segment], ids, args.temperature, trainer.excluded_ids)
+                tiny.plain_logprobs(
+                    model, [group[0].prompt.segment], ids, args.temperature, trainer.sampler.excluded_ids
+                )
                 for model in models
             )
             ratio, advantage = (now - then.detach()).exp(), advantage.to(now.device)

@@ -40,7 +40,7 @@ import transformers as hf
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY, BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
 
-from polia.replay.tree import Segment
+from polia.segments import Segment
 from tests import tiny
 
 FOLDER = Path(os.environ.get("VERL_TEST_FOLDER", ""))

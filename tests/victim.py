@@ -11,7 +11,7 @@ import torch
 from transformers import TrainerCallback
 
 from tests import trainers
-from tests.vzero import test_trainer as vzero
+from tests.vzero import trainers as vzero
 
 STEPS = 24
 

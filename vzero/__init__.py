@@ -6,8 +6,8 @@ from polia.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from .config import VZeroConfig
-    from .trainer import VZeroTrainer
+    from .method import VZeroTrainer
 
 __all__ = ["VZeroConfig", "VZeroTrainer"]
 
-__getattr__ = lazy_exports(__name__, {"VZeroConfig": ".config", "VZeroTrainer": ".trainer"})
+__getattr__ = lazy_exports(__name__, {"VZeroConfig": ".config", "VZeroTrainer": ".method"})

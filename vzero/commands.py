@@ -4,11 +4,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from polia.training.arguments import Inputs, Sources, parse_settings
+from polia.data.options import Inputs, Sources
+from polia.evaluation.config import DecodingConfig
+from polia.settings.parser import parse_settings
 
 from .config import VZeroConfig
-from .prepare import PrepareConfig, propose_boxes
-from .trainer import VZeroTrainer
+from .method import VZeroTrainer
+from .prepare import propose_boxes
 
 logger = logging.getLogger(__name__)
 
@@ -25,5 +27,5 @@ def train(arguments: Sequence[str]) -> None:
 
 
 def prepare(arguments: Sequence[str]) -> None:
-    sources, config = parse_settings("vzero prepare", arguments, Sources, PrepareConfig)
+    sources, config = parse_settings("vzero prepare", arguments, Sources, DecodingConfig)
     propose_boxes(sources.model, sources.rows(), config)

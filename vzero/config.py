@@ -1,33 +1,49 @@
 """V-Zero's settings."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat
 
 from polia.errors import PoliaError
 from polia.models.prompts import VZERO_PROMPT, PromptSettings
-from polia.training.config import RolloutConfig, option
+from polia.settings import Settings, option
+from polia.training.config import RolloutConfig
 from polia_kernels import DistillObjective
 
 from .views import Negative
 
-Gate = Literal["rollout", "token", "off"]
-Loss = Literal["sampled", "exact"]
+# YAML reads a bare `off` as false.
+Gate = Annotated[Literal["rollout", "token", "off"], BeforeValidator(lambda value: "off" if value is False else value)]
+
+
+@dataclass(kw_only=True)
+class GateSettings(Settings):
+    """Under verl these are `+vzero.alpha=0.5` and so on."""
+
+    gate: Gate = option("rollout", "Weigh each rollout by its evidence, or each token, or neither.")
+    alpha: NonNegativeFloat = option(1.0, "The gate is 1 + alpha * z, kept within 0 and 2.")
+    gamma: NonNegativeFloat = option(1.0, "Weight of tokens that the teacher likes more under the wrong crop.")
+    negative: Negative = option("downsampled", "The wrong crop, for rows that bring none.")
+
+    def check(self) -> None:
+        super().check()
+        if self.gate == "off":
+            self.refuse_changed("with the gate off", "alpha", "gamma", "negative")
+
+    @property
+    def negative_view(self) -> str | None:
+        return None if self.gate == "off" else self.negative
 
 
 @dataclass
-class VZeroConfig(RolloutConfig):
+class VZeroConfig(GateSettings, RolloutConfig):
     method = "vzero"
     method_prompt: ClassVar[PromptSettings] = VZERO_PROMPT
 
-    gate: str = option("rollout", "Weigh each rollout by its evidence, or each token, or neither.", Gate)
-    alpha: float = option(1.0, "The gate is 1 + alpha * z, kept within 0 and 2.")
-    gamma: float = option(1.0, "Weight of tokens that the teacher likes more under the wrong crop.")
-    negative: str = option("downsampled", "The wrong crop, for rows that bring none.", Negative)
-    loss: str = option(
-        "sampled", "The reverse KL, estimated from the sampled tokens or over the whole vocabulary.", Loss
-    )
-    teacher_decay: float | None = option(
-        None, "A self-teacher keeps this share of itself at each step. By default all."
+    loss: Literal["sampled", "exact"] = option("sampled", "The reverse KL on the sampled tokens, or on all of them.")
+    teacher_decay: Annotated[float, Field(ge=0, lt=1)] | None = option(
+        None, "A self-teacher is an EMA that keeps this share of itself at each step. By default it is frozen."
     )
 
     learning_rate: float = option(1e-6, "The learning rate.")
@@ -35,17 +51,8 @@ class VZeroConfig(RolloutConfig):
     weight_decay: float = option(0.01, "AdamW's weight decay.")
     eval_share: float = option(0.0, "Training rows have no answers here, so give evaluation data instead.")
 
-    def __post_init__(self) -> None:
-        for name, choices in (("gate", Gate), ("negative", Negative), ("loss", Loss)):
-            if getattr(self, name) not in get_args(choices):
-                raise PoliaError(f"{name} must be one of {', '.join(get_args(choices))}, not {getattr(self, name)!r}")
-        for name in ("alpha", "gamma"):
-            if not 0 <= getattr(self, name) < float("inf"):
-                raise PoliaError(f"{name} must be 0 or more, not {getattr(self, name)}")
-        if self.teacher_decay is not None and not 0 <= self.teacher_decay < 1:
-            raise PoliaError(f"teacher_decay must be at least 0 and below 1, not {self.teacher_decay}")
-        if self.gate == "off":
-            self.refuse_changed("with the gate off", "alpha", "gamma", "negative")
+    def check(self) -> None:
+        super().check()
         if self.loss == "exact":
             ratio_options = "clip_low", "clip_high", "correct_mismatch", "importance_cap"
             self.refuse_changed("on the exact loss, which has no ratio", *ratio_options)
@@ -53,7 +60,6 @@ class VZeroConfig(RolloutConfig):
         if (self.metric_for_best_model or "").endswith("iou"):
             raise PoliaError("metric_for_best_model must be accuracy: the student writes no boxes")
         self.objective()
-        super().__post_init__()
 
     def objective(self) -> DistillObjective:
         return self.build_objective(DistillObjective)

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,13 @@ from polia.demo.harness import HELD_OUT_SCENES, demo_options, run_settings, show
 from polia.demo.held_out import save_held_out
 from polia.demo.model import make_model
 from polia.demo.scenes import SIDE
-from polia.method.warmup import WarmupTrainer
+from polia.method.warmup import Warmup
 from polia.models.prompts import Prompt
-from polia.replay.tree import Segment
+from polia.training.trainer import Trainer
 
 from .config import VZeroConfig
+from .method import VZeroTrainer
 from .teacher import AFTER_CROP, BEFORE_CROP
-from .trainer import VZeroTrainer
 from .views import make_views
 
 WARMUP_STEPS = 400
@@ -49,15 +50,14 @@ def _scene(rng: random.Random, dot: int) -> dict[str, Any]:
     return {"image": image} | rng.choice(dots)
 
 
-class _CropReading(WarmupTrainer):
+class _CropReading(Warmup):
     """Stands in for pretraining. It teaches large dots in the full image, and small ones only where a crop is shown."""
 
-    def example(self, prompt: Prompt) -> tuple[Segment, str]:
-        row, answer = prompt.row, f"<answer>{prompt.row.answer}</answer>"
-        if not row.boxes:
-            return prompt.segment, answer
-        crops = make_views(row, None, random.Random())
-        return self.encoder.encode_branches(row, BEFORE_CROP, crops, AFTER_CROP), answer
+    def prepare(self, prompt: Prompt, rng: random.Random) -> Prompt:
+        if prompt.row.boxes:
+            tree = self.encoder.encode_branches(prompt, BEFORE_CROP, make_views(prompt.row, None, rng), AFTER_CROP)
+            prompt = replace(prompt, segment=tree)
+        return self.taught(prompt, f"<answer>{prompt.row.answer}</answer>")
 
 
 def warm_up(folder: Path, seed: int, steps: int = WARMUP_STEPS) -> dict[str, float]:
@@ -68,7 +68,7 @@ def warm_up(folder: Path, seed: int, steps: int = WARMUP_STEPS) -> dict[str, flo
     quarter = steps * config.per_device_train_batch_size // 4
     rows = make_rows(quarter, f"crops {seed}")
     rows += [row | {"boxes": None} for row in make_rows(3 * quarter, f"large {seed}", _LARGE_DOT)]
-    trainer = _CropReading(model, config, rows, _held_out(seed), processing_class=processor)
+    trainer = Trainer(model, _CropReading(config), rows, _held_out(seed), processing_class=processor)
     trainer.train()
     return trainer.evaluate()
 

@@ -12,7 +12,7 @@ from polia.data.images import ImageSource, image_digest, load_image
 from polia.data.rows import Row
 from polia.data.sources import Rows
 from polia.errors import PoliaError
-from polia.evaluation.journal import write_lines
+from polia.files import write_lines, writing
 
 from .contact_sheet import draw_contact_sheet
 
@@ -35,7 +35,8 @@ def write_results(folder: Path, rows: Rows, proposals: list[dict[str, Any]], ski
     write_lines(folder / "ungrounded.jsonl", chain(reports, ({"reason": fault} for fault in skipped)))
     if not grounded:
         raise PoliaError(f"the model grounded none of the {len(rows)} rows; see {folder / 'ungrounded.jsonl'}")
-    draw_contact_sheet(grounded, with_boxes).save(folder / "contact-sheet.jpg", quality=90)
+    with writing(folder / "contact-sheet.jpg"):
+        draw_contact_sheet(grounded, with_boxes).save(folder / "contact-sheet.jpg", quality=90)
     logger.info("%d rows are in %s; contact-sheet.jpg shows their crops.", len(grounded), folder / "train.jsonl")
     if failed or skipped:
         logger.warning(

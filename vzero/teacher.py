@@ -9,11 +9,10 @@ from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from polia.data.rows import Row
 from polia.errors import PoliaError
-from polia.models.prompts import PromptEncoder
+from polia.models.prompts import Prompt, PromptEncoder
 from polia.replay import replay
-from polia.replay.tree import Segment, completion_tokens
+from polia.segments import Segment, completion_tokens
 from polia_kernels import linear_logprobs
 
 BEFORE_CROP = "\nHere is a crop of the region of interest:\n"
@@ -31,9 +30,9 @@ class Teacher:
     encoder: PromptEncoder
     excluded_ids: tuple[int, ...]
 
-    def prompt(self, row: Row, crops: Sequence[Image.Image]) -> Segment:
+    def prompt(self, prompt: Prompt, crops: Sequence[Image.Image]) -> Segment:
         """The image and question, and below them each crop. The student's own token ids go below those."""
-        return self.encoder.encode_branches(row, BEFORE_CROP, crops, AFTER_CROP)
+        return self.encoder.encode_branches(prompt, BEFORE_CROP, crops, AFTER_CROP)
 
     @torch.no_grad()
     def score(self, trees: Sequence[Segment]) -> TeacherScores:

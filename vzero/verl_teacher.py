@@ -16,8 +16,8 @@ from polia.adapters.verl.settings import read_section
 from polia.errors import PoliaError
 from polia.models.prompts import thickened
 
+from .config import GateSettings
 from .teacher import AFTER_CROP, BEFORE_CROP
-from .verl_settings import VZeroSettings
 from .views import check_views, make_views
 
 _Worker: Any = AgentLoopWorkerTQ.__ray_actor_class__  # Ray's wrapper cannot be subclassed
@@ -26,7 +26,7 @@ _Worker: Any = AgentLoopWorkerTQ.__ray_actor_class__  # Ray's wrapper cannot be 
 class TwoViewWorker(_Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._negative = read_section(self.config, "vzero", VZeroSettings).negative_view
+        self._negative = read_section(self.config, "vzero", GateSettings).negative_view
         self._prompts = create_continuous_token_builder(
             self.tokenizer,
             hf_model_type=self.hf_model_type,

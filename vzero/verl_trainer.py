@@ -13,7 +13,7 @@ from polia.adapters.verl.steps import GroupTrainer, means
 from polia.errors import PoliaError
 from polia_kernels import evidence_gate, evidence_scores
 
-from .verl_settings import VZeroSettings
+from .config import GateSettings
 from .views import check_views
 
 _LOSS = "distillation.distillation_loss"
@@ -45,7 +45,7 @@ _ONLY_WITH_REWARDS = {
 @register_trainer("vzero")
 class VZeroTrainer(GroupTrainer):
     def __init__(self, config: Any) -> None:
-        self._settings = read_section(config, "vzero", VZeroSettings)
+        self._settings = read_section(config, "vzero", GateSettings)
         require(config, "trainer_mode vzero trains on one turn with its own teacher views and loss", _NEEDED)
         if not config.distillation.distillation_loss.use_task_rewards:
             require(config, f"it serves the task rewards, and {_LOSS}.use_task_rewards is off", _ONLY_WITH_REWARDS)

@@ -15,7 +15,7 @@ from transformers.utils import logging as transformers_logging
 
 from polia.demo import run as polia_demo
 from polia.method.advantages import compute_advantages
-from polia.training.run_folder import write_whole
+from polia.run_folder import write_whole
 from vzero import demo as vzero_demo
 from vzero.views import evidence_region
 
@@ -45,7 +45,7 @@ def _polia(start, folder, seed, steps, **changes):
         counts.append(advantages.figures["object_groups"])
         return advantages
 
-    with patch("polia.method.trainer.compute_advantages", recording):
+    with patch("polia.method.polia.compute_advantages", recording):
         polia_demo.reinforce(start, folder, seed, steps or polia_demo.POLIA_STEPS, **changes)
     windows = [counts[first : first + _STEPS_PER_POINT] for first in range(0, len(counts), _STEPS_PER_POINT)]
     pooled = [[count for step in window for count in step] for window in windows]

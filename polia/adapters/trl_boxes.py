@@ -1,6 +1,6 @@
 """POLIA's object advantages for a batch of TRL's, whose groups may lie on several ranks."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -16,28 +16,22 @@ from transformers.image_utils import load_image
 from ..data.images import Size
 from ..data.rows import Row, check_against_image, parse_row
 from ..errors import PoliaError
-from ..method.advantages import compute_advantages
+from ..method.advantages import AdvantageSettings, compute_advantages
 from ..models.families import BoxFrame
 from ..models.prompts import Prompt, PromptSettings, frame_size
 from ..models.vocabulary import Vocabulary
-from ..replay.tree import Segment
-from ..scoring.reading import read_written
+from ..rollout.reading import read_written
+from ..segments import Segment
 
 _LOGGED = ("boxes", "matched_boxes", "object_groups", "intrinsic_advantage")
-
-
-@dataclass
-class _IntrinsicOnly:
-    omega: float
-    extrinsic_weight: float = 0.0  # TRL computes that part
-    unmatched_penalty: float = 0.0
 
 
 class BoxAdvantages:
     def __init__(self, processor: Any, config: PreTrainedConfig, omega: float, box_frame: BoxFrame | None) -> None:
         if not hasattr(processor, "image_processor"):
             raise PoliaError("a 'boxes' column needs a vision-language model; pass omega=0 to ignore it")
-        self._vocabulary, self._weights = Vocabulary(processor), _IntrinsicOnly(omega)
+        self._vocabulary = Vocabulary(processor)
+        self._weights = AdvantageSettings(omega=omega, extrinsic_weight=0)  # TRL computes that part
         frame, images = PromptSettings(box_frame=box_frame).completed_for(config).box_frame, processor.image_processor
 
         @cache

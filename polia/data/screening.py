@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
@@ -20,22 +21,19 @@ MAX_HELD_OUT_ROWS = 256
 _ROWS_PER_TASK = 8
 _THREADS = 8
 
-_Opened = tuple[Row, list[Size], Hashable] | PoliaError  # a row, its images' sizes, and its subject
+_Opened = tuple[Row, Any, Hashable] | PoliaError  # a row, its images' sizes, and its subject
 
 
-class _Screened(Rows):
-    """Remembers each row's subject, so that `hold_out` need not read the rows and their images again."""
+class Screened(NamedTuple):
+    rows: Rows  # the good ones
+    faults: list[str]  # a line on each skipped one
+    sizes: list[list[Size] | None]  # of each row's images, the skipped rows' being None
+    subjects: list[Hashable]  # likewise; kept so that `hold_out` need not read the images again
 
-    def __init__(self, rows: Rows, subjects: list[Hashable]) -> None:
-        super().__init__(rows._entries, rows._unread)
-        self.subjects = subjects
 
-
-def screen(
-    rows: Rows, check: Callable[[Row, list[Size]], None], *, skip_bad: bool, progress: bool
-) -> tuple[Rows, list[str]]:
-    """The good rows, and a line on each skipped one. `check` raises PoliaError for a row that it cannot use."""
-    good, subjects, faults = [], [], []
+def screen(rows: Rows, check: Callable[[Row, list[Size]], None], *, skip_bad: bool, progress: bool) -> Screened:
+    """`check` raises PoliaError for a row that it cannot use."""
+    faults, all_sizes, subjects = [], [], []
     with tqdm(_open_all(rows), "Checking rows", len(rows), leave=False, disable=not progress, delay=1) as opened:
         for index, outcome in enumerate(opened):
             try:
@@ -43,17 +41,19 @@ def screen(
                     raise outcome
                 row, sizes, subject = outcome
                 check(row, sizes)
-                good.append(index)
-                subjects.append(subject)
             except PoliaError as error:
+                sizes, subject = None, None
                 faults.append(f"{rows.where(index)}: {error}")
                 if not skip_bad:
                     raise PoliaError(faults[0]) from None
-    if not good:
+            all_sizes.append(sizes)
+            subjects.append(subject)
+    if len(faults) == len(rows):
         raise PoliaError(f"no row can be used; the first: {faults[0]}")
     if faults:
         logger.warning("Skipped %d of %d rows:\n%s", len(faults), len(rows), "\n".join(faults[:10]))
-    return _Screened(rows.select(good), subjects), faults
+    good = rows.select(index for index, sizes in enumerate(all_sizes) if sizes is not None)
+    return Screened(good, faults, all_sizes, subjects)
 
 
 def _open_all(rows: Rows) -> Iterator[_Opened]:
@@ -90,24 +90,19 @@ def _open_all(rows: Rows) -> Iterator[_Opened]:
                 yield from opened
 
 
-def hold_out(rows: Rows, share: float) -> tuple[Rows, Rows]:
-    """Splits into training and evaluation rows. Rows with the same first image stay on one side.
+def hold_out(subjects: list[Hashable], share: float) -> list[int]:
+    """The rows to evaluate on. Rows with the same subject stay on one side.
 
     The split ignores the run's seed, so a warm start and the run after it set the same rows aside.
     """
-    wanted = min(int(len(rows) * share), MAX_HELD_OUT_ROWS)
-    if not wanted:
-        return rows, rows.select([])
-    subjects = rows.subjects if isinstance(rows, _Screened) else [_subject(row) for row in rows]
-    counts, held, taken = Counter(subjects), set(), 0
+    counts, held, taken = Counter(subject for subject in subjects if subject is not None), set(), 0
+    total = counts.total()
+    wanted = min(int(total * share), MAX_HELD_OUT_ROWS)
     for subject in random.Random(0).sample(list(counts), len(counts)):
-        if taken < wanted and taken + counts[subject] <= len(rows) // 2:
+        if taken < wanted and taken + counts[subject] <= total // 2:
             held.add(subject)
             taken += counts[subject]
-    return (
-        rows.select(index for index, subject in enumerate(subjects) if subject not in held),
-        rows.select(index for index, subject in enumerate(subjects) if subject in held),
-    )
+    return [index for index, subject in enumerate(subjects) if subject in held]
 
 
 def _subject(row: Row) -> Hashable:

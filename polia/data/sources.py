@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..errors import PoliaError
+from ..files import read_text
 from .delimited import DelimitedRecords
 from .rows import Row, parse_row
 
@@ -96,17 +97,6 @@ def load_rows(source: RowSource, *, image_root: str | Path | None = None) -> Row
         raise PoliaError(f"{name} has no rows")
     table = _Table(name, records, folder if image_root is None else Path(image_root).expanduser(), place)
     return Rows([(table, number) for number in range(len(records))])
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        form = '"CSV UTF-8"' if path.suffix.lower() == ".csv" else "UTF-8"
-        raise PoliaError(f"{path} is not UTF-8 text (line {line}); save it as {form}") from None
-    except OSError as error:
-        raise PoliaError(f"{path} cannot be read: {error.strerror}") from None
 
 
 def _read_file(path: Path) -> tuple[_Records, Callable[[int], str] | None]:

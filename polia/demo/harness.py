@@ -11,7 +11,7 @@ from transformers.utils import logging as transformers_logging
 from ..method.warmup import WarmupConfig
 from ..report.command import find_runs
 from ..report.page import try_report
-from ..training.run_folder import refuse_used_folder
+from ..run_folder import refuse_used_folder
 
 HELD_OUT_SCENES = 300
 

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from ..evaluation.journal import write_lines
+from ..files import write_lines
 
 
 def save_held_out(rows: list[dict[str, Any]], folder: Path, model: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..method.config import PoliaConfig
-from ..method.trainer import PoliaTrainer
+from ..method.polia import PoliaTrainer
 from ..method.warmup import WarmupTrainer
 from .harness import HELD_OUT_SCENES, demo_options, run_settings, show_results, warmup_config
 from .held_out import save_held_out

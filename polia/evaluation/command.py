@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ..data.options import load_each
 from ..errors import PoliaError
 from ..scoring.judge_options import JudgeOptions
-from ..training.arguments import load_each, parse_settings
-from ..training.config import option
+from ..settings import option
+from ..settings.parser import parse_settings
 from . import results
 from .benchmark_rows import load_benchmark
 from .benchmarks import BENCHMARKS

@@ -2,12 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import PoliaError
-from ..training.run_folder import refuse_newer_format, write_whole
+from ..files import append_lines, refuse_newer_format, write_lines
 
 PROGRESS_FILE = "progress.jsonl"
 
@@ -17,8 +17,10 @@ Record = dict[str, Any]
 class Journal:
     """JSON Lines: what the job is, then its results so far. Opening it refuses the results of another job."""
 
-    def __init__(self, path: Path, job: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
-        """`fields` gives the types of a result's fields."""
+    def __init__(
+        self, path: Path, job: Record, fields: Mapping[str, Any], migrate: Callable[[Record], Record] = dict
+    ) -> None:
+        """`fields` gives the types of a result's fields. `migrate` puts an earlier release's job in today's terms."""
         self._path = path
         self.records: list[Record] = []
         content = path.read_bytes() if path.is_file() else b""
@@ -39,14 +41,13 @@ class Journal:
         if not self.records:  # nothing was done, so there is nothing to keep apart
             write_lines(path, [job])
             return
-        # An earlier release may have recorded less.
+        earlier = migrate(earlier)  # which may have recorded less
         if changed := [name for name in job if earlier.get(name, job[name]) != job[name]]:
             raise PoliaError(f"{path.parent} was made with other {' and '.join(changed)}; choose another output_dir")
         os.truncate(path, len(whole))
 
     def add(self, records: list[Record]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write("".join(json.dumps(record) + "\n" for record in records))
+        append_lines(self._path, records)
         self.records += records
 
 
@@ -55,7 +56,3 @@ def check_fields(records: Iterable[Any], fields: Mapping[str, Any]) -> None:
     for record in records:
         if not (isinstance(record, dict) and all(isinstance(record.get(name), kind) for name, kind in fields.items())):
             raise TypeError
-
-
-def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    write_whole(path, (json.dumps(record) + "\n" for record in records))

@@ -1,18 +1,16 @@
 """Makes the record that is kept for each row: what was asked, what the model wrote, and the scores."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from ..data.images import ImageSource, image_digest
+from ..data.fingerprint import digest, row_fingerprint
 from ..data.rows import Row
+from ..rollout.reading import Rollout
 from ..scoring.answers import final_answer, same_answer
 from ..scoring.boxes import union_iou
 from ..scoring.judge import Judge
-from ..scoring.reading import Rollout
 from .journal import Journal, Record
 from .results import FORMAT
 
@@ -21,28 +19,16 @@ _JUDGE_FIELDS = {"case": str, "score": int | float}
 _CASES_PER_SAVE = 256
 
 
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:20]
-
-
-def _image_id(image: ImageSource) -> str:
-    return image_digest(image.read_bytes() if isinstance(image, Path) else image)
+def describe_truth(row: Row) -> Record:
+    return {"question": row.question, "reference": row.answer} | ({"true_boxes": row.boxes} if row.boxes else {})
 
 
 def describe_row(row: Row, source: str, extra_columns: Sequence[str]) -> Record:
-    """Its `id` goes by content, so that a row is found again in a file that was moved, sorted or extended."""
-    images = [_image_id(image) for image in row.images]
-    record: Record = {
-        "id": _digest([row.question, images]),
-        "image": _digest(images[:1] or row.question),
-        "source": source,
-        "question": row.question,
-        "reference": row.answer,
-    }
+    row_id, image_id = row_fingerprint(row)
+    record = {"id": row_id, "image": image_id, "source": source} | describe_truth(row)
     if "category" in row.extra:
         record["category"] = str(row.extra["category"])
-    record |= {name: row.extra[name] for name in extra_columns if name in row.extra}
-    return record | ({"true_boxes": row.boxes} if row.boxes else {})
+    return record | {name: row.extra[name] for name in extra_columns if name in row.extra}
 
 
 def describe_output(rollout: Rollout) -> Record:
@@ -77,14 +63,14 @@ def add_judge_scores(predictions: Sequence[Record], judge: Judge, folder: Path) 
         for record in predictions
         if record["reference"]
     ]
-    waiting = list(dict.fromkeys(case for _, case in cases if _digest(case) not in known))
+    waiting = list(dict.fromkeys(case for _, case in cases if digest(case) not in known))
     with tqdm(desc="Judging", total=len(waiting), leave=False, delay=1) as bar:
         for start in range(0, len(waiting), _CASES_PER_SAVE):
             asked = waiting[start : start + _CASES_PER_SAVE]
-            graded = zip(map(_digest, asked), judge.grade(asked), strict=True)
+            graded = zip(map(digest, asked), judge.grade(asked), strict=True)
             scores = {case: value for case, value in graded if value is not None}
             journal.add([{"case": case, "score": value} for case, value in scores.items()])
             known |= scores
             bar.update(len(asked))
     for prediction, case in cases:
-        prediction["judge"] = known.get(_digest(case))
+        prediction["judge"] = known.get(digest(case))

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.sources import read_text
 from ..errors import PoliaError
-from ..training.run_folder import refuse_newer_format, write_whole
+from ..files import read_text, refuse_newer_format, staged, write_lines, write_whole
 from .benchmarks import grouped
 from .intervals import mean_score
-from .journal import Record, check_fields, write_lines
+from .journal import Record, check_fields
 
 FORMAT = 1
 RESULTS_FILE = "results.json"
@@ -51,11 +50,9 @@ def _estimates(predictions: Sequence[Record]) -> Record:
 def save(folder: Path, results: Record, predictions: Sequence[Record]) -> Record:
     """Returns the results as they were stored."""
     stored = {"format": FORMAT} | results
-    folder.mkdir(exist_ok=True)
-    # Gone first, so that a stop cannot leave new predictions beside old results.
-    (folder / RESULTS_FILE).unlink(missing_ok=True)
-    write_lines(folder / _PREDICTIONS_FILE, predictions)
-    write_whole(folder / RESULTS_FILE, json.dumps(stored, indent=2) + "\n")
+    with staged(folder, [RESULTS_FILE]) as draft:
+        write_lines(draft / _PREDICTIONS_FILE, predictions)
+        write_whole(draft / RESULTS_FILE, json.dumps(stored, indent=2) + "\n")
     return stored
 
 

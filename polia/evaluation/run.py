@@ -4,25 +4,26 @@ import logging
 import random
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
 from ..data.screening import screen
 from ..data.sources import Rows, RowSource, load_rows
 from ..errors import PoliaError
+from ..files import sole_writer
 from ..models import loading
 from ..models.prompts import VZERO_PROMPT, PromptEncoder, PromptSettings
 from ..scoring.judge import Judge
-from ..training.run_folder import sole_writer
 from . import results
 from .benchmark_rows import load_benchmark
 from .benchmarks import BENCHMARKS, Benchmark
 from .config import EvalConfig
-from .decoding import Answering, GreedyDecoder
+from .evaluator import Evaluator, SavedModelEvaluator
 from .journal import PROGRESS_FILE, Journal, Record
 from .predictions import OUTPUT_FIELDS, add_judge_scores, describe_output, describe_row, score
 
@@ -82,18 +83,18 @@ def evaluate_sets(
         raise PoliaError(f"{folder} already holds other files; choose another output_dir")
     model_config, processor = loading.config_and_processor(model)
     encoder = _make_encoder(model, model_config, processor, config)
-    decoder = GreedyDecoder(model, model_config, encoder, config)
+    evaluator = SavedModelEvaluator(model, model_config, encoder, config)
     settings = asdict(encoder.settings) | {"max_completion_length": config.max_completion_length}
     # Before the weights are loaded, so that a bad row is reported at once.
     checked = [_check(eval_set, encoder, config) for eval_set in sets]
     if any("true_boxes" in record for eval_set in checked for record in eval_set.records):
         # Raises if the frame was only our stand-in.
-        replace(encoder.settings, box_frame=cast(Any, config.box_frame)).completed_for(model_config)
-    with sole_writer(folder), decoder.running() as answer:
+        replace(encoder.settings, box_frame=config.box_frame).completed_for(model_config)
+    with sole_writer(folder), closing(evaluator):
         job = {"format": results.FORMAT, "job": "eval", "model weights": loading.weights_digest(model)}
         journal = Journal(folder / PROGRESS_FILE, job | settings, OUTPUT_FIELDS)
         for eval_set, (name, rows, records, skipped) in zip(sets, checked, strict=True):
-            outputs = _outputs(name, rows, [record["id"] for record in records], journal, answer, decoder.batch_size)
+            outputs = _outputs(name, rows, [record["id"] for record in records], journal, evaluator)
             thinking = bool(encoder.settings.thinking)
             predictions = [score(record, outputs[record["id"]], thinking=thinking) for record in records]
             if judge:
@@ -110,10 +111,9 @@ def _make_encoder(model: str | Path, model_config: Any, processor: Any, config: 
     method = config.prompt or ("vzero" if loading.trained_with_vzero(model, model_config) else "polia")
     if config.prompt:  # it outranks what the model has saved, so that two models can be asked alike
         model_config.polia = {"box_frame": getattr(model_config, "polia", {}).get("box_frame")}
-    given = PromptSettings(**{field.name: getattr(config, field.name) for field in fields(PromptSettings)})
     # With no true boxes to compare with, any frame will do.
     defaults = replace(VZERO_PROMPT if method == "vzero" else PromptSettings(), box_frame="pixels")
-    encoder = PromptEncoder(processor, model_config, given, defaults)
+    encoder = PromptEncoder(processor, model_config, config.prompt_settings, defaults)
     logger.info("Instruction: %r. max_pixels: %s.", encoder.settings.instruction, encoder.settings.max_pixels)
     return encoder
 
@@ -128,7 +128,7 @@ def _check(chosen: EvalSet, encoder: PromptEncoder, config: EvalConfig) -> _Chec
         random.Random(0).shuffle(order)
         rows = rows.select(sorted(order[: config.limit]))
     check = partial(encoder.check_length, limit=config.max_prompt_length)
-    rows, skipped = screen(rows, check, skip_bad=config.skip_bad_rows, progress=True)
+    rows, skipped, *_ = screen(rows, check, skip_bad=config.skip_bad_rows, progress=True)
     columns = ("decimals", "pair") if chosen.benchmark else ()
     indices = tqdm(range(len(rows)), "Identifying rows", leave=False, delay=1)
     records = [describe_row(rows[index], rows.where(index), columns) for index in indices]
@@ -137,11 +137,9 @@ def _check(chosen: EvalSet, encoder: PromptEncoder, config: EvalConfig) -> _Chec
     return _Checked(name, rows, records, skipped)
 
 
-def _outputs(
-    name: str, rows: Rows, ids: list[str], journal: Journal, answer: Answering, size: int
-) -> dict[str, Record]:
+def _outputs(name: str, rows: Rows, ids: list[str], journal: Journal, evaluator: Evaluator) -> dict[str, Record]:
     """By row id."""
-    outputs = {record["id"]: record for record in journal.records}
+    outputs, size = {record["id"]: record for record in journal.records}, evaluator.batch_size
     distinct = list({row_id: index for index, row_id in enumerate(ids)}.items())
     # Rounding depends on a row's neighbours, so a batch that a stop cut short is answered again as a whole.
     batches = [distinct[start : start + size] for start in range(0, len(distinct), size)]
@@ -149,7 +147,7 @@ def _outputs(
     done = len(distinct) - sum(map(len, waiting))
     with tqdm(desc=f"Answering {name}", total=len(distinct), initial=done, leave=False, delay=1) as bar:
         for batch in waiting:
-            rollouts = zip(batch, answer([rows[index] for _, index in batch]), strict=True)
+            rollouts = zip(batch, evaluator.answer([rows[index] for _, index in batch]), strict=True)
             written = {row_id: {"id": row_id} | describe_output(rollout) for (row_id, _), rollout in rollouts}
             journal.add(list(written.values()))
             outputs |= written

@@ -1,20 +1,29 @@
 """POLIA's two advantages, from rewards and the boxes that the rollouts wrote."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from polia_kernels import ObjectAdvantages, Spans, group_normalize, object_advantages
 
-from ..scoring.reading import Rollout
+from ..errors import PoliaError
+from ..rollout.reading import Rollout
+from ..settings import Settings, option
 
 
-class Weights(Protocol):
-    omega: float
-    extrinsic_weight: float
-    unmatched_penalty: float
+@dataclass(kw_only=True)
+class AdvantageSettings(Settings):
+    omega: float = option(1.0, "Weight of the intrinsic, per-object advantage. 0 gives GRPO.")
+    extrinsic_weight: float = option(1.0, "Weight of the extrinsic, per-rollout advantage.")
+    unmatched_penalty: float = option(0.0, "Taken from a rollout's advantage for each box that matches nothing.")
+
+    def check(self) -> None:
+        super().check()
+        if not (self.omega or self.extrinsic_weight or self.unmatched_penalty):
+            raise PoliaError("omega and extrinsic_weight are both 0, so there is nothing to learn from")
 
 
 class Advantages(NamedTuple):
@@ -31,7 +40,9 @@ class Advantages(NamedTuple):
         return dense
 
 
-def compute_advantages(groups: Sequence[Sequence[Rollout]], rewards: Sequence[float], config: Weights) -> Advantages:
+def compute_advantages(
+    groups: Sequence[Sequence[Rollout]], rewards: Sequence[float], config: AdvantageSettings
+) -> Advantages:
     """On the CPU, where the boxes were parsed. `rewards` has one entry per rollout, NaN where it is missing."""
     prompts = [group[0].prompt for group in groups]
     rollouts = [rollout for group in groups for rollout in group]

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 
+from ..data.options import Inputs
 from ..errors import PoliaError
 from ..scoring.judge_options import JudgeOptions
-from ..training.arguments import Inputs, parse_settings
+from ..settings.parser import parse_settings
 from .config import PoliaConfig
+from .polia import PoliaTrainer
 from .rewards import BUILT_IN_REWARDS, Reward
-from .trainer import PoliaTrainer
 from .warmup import WarmupConfig, WarmupTrainer
 
 logger = logging.getLogger(__name__)

@@ -49,6 +49,8 @@ class WeightedRewards:
             weights = [1.5 if _scores_answers(function) else 1.0 for function in functions]
         if len(weights) != len(functions) or not all(map(math.isfinite, weights)):
             raise PoliaError(f"reward_weights must be {len(functions)} finite numbers, one per reward, not {weights}")
+        if not any(weights):
+            raise PoliaError("reward_weights are all 0, so there is nothing to learn from")
         self.terms: dict[str, tuple[Reward, float]] = {}
         for number, (function, weight) in enumerate(zip(functions, weights, strict=True)):
             name = getattr(
@@ -63,6 +65,9 @@ class WeightedRewards:
     def __call__(self, completions: list[str], rows: list[Row]) -> tuple[list[float], dict[str, list[float]]]:
         """Each completion's total, NaN where a term is missing, and the unweighted terms by name."""
         terms = {name: _checked(name, fn(completions, rows), len(rows)) for name, (fn, _) in self.terms.items()}
+        for name, (function, _) in self.terms.items():
+            if isinstance(function, Judge) and any(map(math.isnan, terms[name])):
+                function.check()  # a lost call costs only its rollout, but a judge that is gone ends the run
         weighted = [(terms[name], weight) for name, (_, weight) in self.terms.items() if weight]
         return [sum(weight * scores[i] for scores, weight in weighted) for i in range(len(rows))], terms
 

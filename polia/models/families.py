@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import PoliaError
+from .gpu_layers import speed_up_layers
+from .patches import cast_image_states, route_attention
 
 # What a model's coordinates count: pixels of its resized input, thousandths or fractions of each side, or
 # pixels of the original image.
@@ -41,26 +43,33 @@ class Family:
     image_axis: int = 0
     # vLLM is the default only where a test shows that it takes the trainer's weights and gives its log-probs.
     in_vllm: bool = False
+    # The fields of the vision tower's output that the model reads. With none, that output is not cached.
+    vision_outputs: tuple[str, ...] = ()
+    # Applied once, at load, to a model that can be packed.
+    patches: tuple[Callable[[PreTrainedModel], None], ...] = (route_attention, speed_up_layers)
 
 
 _QWEN = Family("thousandths", _limit_patches)
+_TESTED_QWEN = replace(_QWEN, in_vllm=True, vision_outputs=("pooler_output", "deepstack_features"))
+_PACKED_QWEN = replace(_TESTED_QWEN, packs=True, grid_positions=True)
 # SmolVLM has no frame of its own; this is the one that a warm start teaches it.
-_SMOLVLM = Family("thousandths", _limit_tiles, packs=True, image_axis=1)
-_FAMILIES = {
-    "qwen2_5_vl": Family("resized", _limit_patches, packs=True, grid_positions=True, in_vllm=True),
-    "qwen3_vl": Family("thousandths", _limit_patches, packs=True, grid_positions=True, in_vllm=True),
-    "idefics3": replace(_SMOLVLM, in_vllm=True),
-    "smolvlm": _SMOLVLM,
-    "qwen2_vl": replace(_QWEN, in_vllm=True),
+_SMOLVLM = Family("thousandths", _limit_tiles, packs=True, image_axis=1, vision_outputs=("last_hidden_state",))
+# By the config's model_type.
+FAMILIES = {
+    "qwen2_vl": _TESTED_QWEN,
+    "qwen2_5_vl": replace(_PACKED_QWEN, box_frame="resized"),
+    "qwen3_vl": _PACKED_QWEN,
     "qwen3_vl_moe": _QWEN,
-    "qwen3_5": Family("thousandths", _limit_patches, packs=True, grid_positions=True, in_vllm=True),
+    "qwen3_5": _PACKED_QWEN,
     "qwen3_5_moe": _QWEN,
+    "idefics3": replace(_SMOLVLM, in_vllm=True),
+    "smolvlm": replace(_SMOLVLM, patches=(*_SMOLVLM.patches, cast_image_states)),
     "internvl": Family("thousandths"),
 }
 
 
 def family_of(config: PreTrainedConfig) -> Family:
-    return _FAMILIES.get(config.model_type, Family())
+    return FAMILIES.get(config.model_type, Family())
 
 
 def can_pack(config: PreTrainedConfig) -> bool:

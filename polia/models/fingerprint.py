@@ -14,10 +14,8 @@ _MODEL_FILES = ("*.safetensors", "*model*.bin", "*config.json", "chat_template.*
 
 def fingerprint(model: nn.Module, precision: torch.dtype = torch.float32) -> str:
     """Of a model that is not sharded. It reads only the start of each weight."""
-    digest = hashlib.sha256()
-    for weight in model.parameters():
-        digest.update(weight.detach().flatten()[:_SAMPLED_PER_WEIGHT].to(precision).float().cpu().numpy().tobytes())
-    return digest.hexdigest()
+    starts = [weight.detach().flatten()[:_SAMPLED_PER_WEIGHT].to(precision).float() for weight in model.parameters()]
+    return hashlib.sha256(torch.cat(starts).cpu().numpy().tobytes()).hexdigest()
 
 
 def files_digest(name: str | Path) -> str:

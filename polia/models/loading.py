@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 
 from ..errors import PoliaError
 from . import adapters
+from .families import can_pack, family_of
 from .fingerprint import files_digest
 from .sharding import run_gathered
 
@@ -39,12 +40,12 @@ def base_model_of(name: str | Path) -> str | None:
     return base
 
 
-def _load_config(name: str | Path) -> Any:
+def load_config(name: str | Path) -> Any:
     base = base_model_of(name)
     with _loading(name) as path:
         if base is None:
             return AutoConfig.from_pretrained(path)
-        config = _load_config(base)
+        config = load_config(base)
         # An adapter from another tool has neither prompt settings nor a processor, and takes its base's.
         if notes := adapters.saved_notes(path):
             config.polia, config.name_or_path = notes["prompt"], path
@@ -53,7 +54,7 @@ def _load_config(name: str | Path) -> Any:
 
 def config_and_processor(model: str | Path | PreTrainedModel, processor: Any = None) -> tuple[Any, Any]:
     """All that is needed to check data, without loading any weights."""
-    config = _load_config(model) if isinstance(model, str | Path) else model.config
+    config = load_config(model) if isinstance(model, str | Path) else model.config
     if processor is not None:
         return config, processor
     if not config.name_or_path:
@@ -76,14 +77,23 @@ def weights_digest(name: str | Path) -> str:
     return files_digest(name) + (f" on {weights_digest(base)}" if base else "")
 
 
-def load_model(name: str | Path, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    """An adapter is merged into its base model."""
+def load_model(name: str | Path | PreTrainedModel, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """With its family's patches. An adapter is merged into its base model. A loaded model keeps its dtype."""
+    if not isinstance(name, str | Path):
+        check_head(name)
+        return patch_model(name)
     base = base_model_of(name)
     with _loading(name) as path:
         if base is None:
-            return AutoModelForImageTextToText.from_pretrained(path, dtype=dtype)
-        model, config = adapters.merge_into(load_model(base, dtype), path), _load_config(path)
+            return patch_model(AutoModelForImageTextToText.from_pretrained(path, dtype=dtype))
+        model, config = adapters.merge_into(load_model(base, dtype), path), load_config(path)
     model.config.polia, model.config.name_or_path = getattr(config, "polia", {}), config.name_or_path
+    return model
+
+
+def patch_model(model: PreTrainedModel) -> PreTrainedModel:
+    for patch in family_of(model.config).patches if can_pack(model.config) else ():
+        patch(model)
     return model
 
 

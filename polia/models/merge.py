@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from ..errors import PoliaError
-from ..training.run_folder import refuse_used_folder
+from ..files import staged
+from ..run_folder import MODEL_MARKERS, refuse_used_folder
 from .loading import base_model_of, config_and_processor, load_model
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ def main(arguments: Sequence[str]) -> None:
     if base_model_of(options.model) is None:
         raise PoliaError(f"{options.model} is not an adapter: it has no adapter_config.json")
     refuse_used_folder(options.output_dir)
-    for part in (config_and_processor(options.model)[1], load_model(options.model).to(getattr(torch, options.dtype))):
-        part.save_pretrained(options.output_dir)
+    parts = config_and_processor(options.model)[1], load_model(options.model).to(getattr(torch, options.dtype))
+    with staged(options.output_dir, MODEL_MARKERS) as draft:
+        for part in parts:
+            part.save_pretrained(draft)
     logger.info("The merged model is in %s.", options.output_dir)

@@ -1,17 +1,18 @@
 """Turns a row into the tokens and pixels that a model reads."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
 
 from PIL import Image
+from pydantic import PositiveInt
 from transformers import PreTrainedConfig
 
 from ..data.images import Size, load_image
 from ..data.rows import Box, Row
 from ..errors import PoliaError
-from ..replay.tree import Segment
+from ..segments import Images, Segment
+from ..settings import Settings, option
 from .families import BoxFrame, family_of
 from .vocabulary import Vocabulary
 
@@ -23,20 +24,24 @@ DEFAULT_INSTRUCTION = (
 DEFAULT_MAX_PIXELS = 200_704
 # Qwen's processors refuse an aspect ratio above 200.
 _MAX_ASPECT_RATIO = 100
-# An image token takes about 24 kB of fp32 pixels, so this is about 3 GB.
-_MAX_BATCH_TOKENS = 131_072
-_THREADS = 8
 
 
-@dataclass(frozen=True)
-class PromptSettings:
+@dataclass(kw_only=True)
+class PromptSettings(Settings):
     """How a model is prompted. It is saved in the model's config, so that a later run prompts it alike."""
 
-    instruction: str | None = None
-    thinking: bool | None = None
-    box_frame: BoxFrame | None = None
-    min_pixels: int | None = None
-    max_pixels: int | None = None
+    instruction: str | None = option(None, "Follows each question. By default the model's saved one, or the method's.")
+    thinking: bool | None = option(None, "Switches a chat template's own thinking mode (Qwen3.5) on or off.")
+    box_frame: BoxFrame | None = option(None, "What the model's coordinates count. Known families need none.")
+    min_pixels: PositiveInt | None = option(None, "Smaller images are scaled up to this area (Qwen families).")
+    max_pixels: PositiveInt | None = option(
+        None, "Larger images are scaled down to this area. By default the model's saved one, or the method's."
+    )
+
+    @property
+    def prompt_settings(self) -> "PromptSettings":
+        """These fields alone, out of a command's settings."""
+        return PromptSettings(**{setting.name: getattr(self, setting.name) for setting in fields(PromptSettings)})
 
     def apart_from(self, other: "PromptSettings") -> dict[str, Any]:
         """The settings that are set, and not simply `other`'s."""
@@ -45,7 +50,7 @@ class PromptSettings:
     def completed_for(self, config: PreTrainedConfig, method: "PromptSettings | None" = None) -> "PromptSettings":
         """Fills what is unset from the model's saved settings, then the method's, and then the family's."""
         family = family_of(config)
-        settings = PromptSettings(DEFAULT_INSTRUCTION, max_pixels=DEFAULT_MAX_PIXELS)
+        settings = PromptSettings(instruction=DEFAULT_INSTRUCTION, max_pixels=DEFAULT_MAX_PIXELS)
         settings = replace(settings, **(method or _UNSET).apart_from(_UNSET))
         settings = replace(settings, box_frame=family.box_frame or settings.box_frame)
         if family.limit_pixels is None:
@@ -53,7 +58,7 @@ class PromptSettings:
         saved = {name: value for name, value in getattr(config, "polia", {}).items() if name != "method"}
         for source in (PromptSettings(**saved), self):
             settings = replace(settings, **source.apart_from(_UNSET))
-        if settings.box_frame not in get_args(BoxFrame):
+        if settings.box_frame is None:
             raise PoliaError(
                 f"set box_frame to the coordinates that {config.model_type} writes: {', '.join(get_args(BoxFrame))}"
             )
@@ -66,7 +71,7 @@ class PromptSettings:
 
 _UNSET = PromptSettings()
 # No boxes are asked for, so any frame will do. Small details need more pixels than POLIA's objects.
-VZERO_PROMPT = PromptSettings("", False, "pixels", max_pixels=1_003_520)
+VZERO_PROMPT = PromptSettings(instruction="", thinking=False, box_frame="pixels", max_pixels=1_003_520)
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,8 @@ class Prompt:
     segment: Segment
     image_size: Size  # of the first image as displayed; (1, 1) with no image
     frame_size: Size  # the same image's width and height in the model's coordinates
+    images: tuple[Image.Image, ...] = ()  # decoded, so that nothing has to open them again
+    prepared: Any = None  # what the method has made of the row ahead of its step
 
     def to_pixels(self, box: Box) -> Box:
         return _rescale(box, self.frame_size, self.image_size)
@@ -109,37 +116,18 @@ class PromptEncoder:
         self._added_tokens: dict[Hashable, int] = {}
 
     def encode(self, row: Row) -> Prompt:
-        images = [load_image(source) for source in row.images]
+        images = tuple(map(load_image, row.images))
         segment = self._process(self._render(row.question, len(images)), images)
         if not images:
             return Prompt(row, segment, (1, 1), (1, 1))
         frame = frame_size(self.settings.box_frame, images[0].size, segment.images, self.processor.image_processor)
-        return Prompt(row, segment, images[0].size, frame)
+        return Prompt(row, segment, images[0].size, frame, images)
 
-    def encode_all(self, rows: list[Row]) -> list[Prompt]:
-        return [self.encode(row) for row in rows]
-
-    def encode_in_batches(self, rows: list[Row]) -> Iterator[list[Prompt]]:
-        """In order, and as one batch unless their pixels would take too much memory."""
-        batch: list[Prompt] = []
-        tokens = 0
-        # Large images are slow to decode and scale, and neither holds the GIL.
-        with ThreadPoolExecutor(_THREADS) as pool:
-            for start in range(0, len(rows), _THREADS):
-                for prompt in list(pool.map(self.encode, rows[start : start + _THREADS])):
-                    if batch and tokens + len(prompt.segment.token_ids) > _MAX_BATCH_TOKENS:
-                        yield batch
-                        batch, tokens = [], 0
-                    batch.append(prompt)
-                    tokens += len(prompt.segment.token_ids)
-        if batch:
-            yield batch
-
-    def unexpanded(self, row: Row) -> tuple[list[int], list[Image.Image]]:
+    def unexpanded(self, prompt: Prompt) -> tuple[list[int], list[Image.Image]]:
         """For an engine that runs the processor itself: the ids, with one placeholder per image, and the images."""
-        text = self._render(row.question, len(row.images))
+        text = self._render(prompt.row.question, len(prompt.images))
         token_ids = self.processor.tokenizer.encode(text, add_special_tokens=not self._has_start_token(text))
-        return token_ids, [thickened(load_image(source)) for source in row.images]
+        return token_ids, [thickened(image) for image in prompt.images]
 
     def length(self, row: Row, sizes: list[Size], branch: tuple[str, Size, str] | None = None) -> int:
         """The prompt's length in tokens, with a `branch` as in `encode_branches`. No image of the row is opened."""
@@ -176,16 +164,23 @@ class PromptEncoder:
             self._added_tokens[layout] = len(segment.token_ids) - len(self.vocabulary.encode(text))
         return self._added_tokens[layout]
 
-    def encode_branches(self, row: Row, before: str, images: Sequence[Image.Image], after: str) -> Segment:
-        """Prompts that go on past the question with `before`, one of `images`, and `after`.
+    def encode_branches(self, prompt: Prompt, before: str, crops: Sequence[Image.Image], after: str) -> Segment:
+        """Prompts that go on past the question with `before`, one of `crops`, and `after`.
 
-        Returns the segment that they share, with the rest of each prompt as a child.
+        Returns the segment that they share, with the rest of each prompt as a child. `prompt` is this encoder's.
         """
-        text = self._render(row.question, len(row.images), (before, after))
+        placeholder, question, count = self.processor.image_token, prompt.row.question, len(prompt.images)
+        text = self._render(question, count, (before, after))
         # A placeholder is a token by itself, so a cut there changes no token.
-        cut = text.rindex(self.processor.image_token)
-        shared = self._process(text[:cut], [load_image(source) for source in row.images])
-        return replace(shared, children=tuple(self._process(text[cut:], [image], opens=False) for image in images))
+        head, _, tail = text.rpartition(placeholder)
+        branches = tuple(self._process(placeholder + tail, [crop], opens=False) for crop in crops)
+        if not count:
+            return replace(self._process(head, []), children=branches)
+        # Only the text after the last image differs from the prompt's, so its pixels need not be scaled again.
+        old, new = (
+            self.vocabulary.encode(own[own.rindex(placeholder) :])[1:] for own in (self._render(question, count), head)
+        )
+        return replace(prompt.segment.with_ending(len(old), new), children=branches)
 
     def _render(self, question: str, image_count: int, around_extra: tuple[str, str] | None = None) -> str:
         text = self.vocabulary.as_text(f"{question}\n{self.settings.instruction}".strip())
@@ -199,7 +194,7 @@ class PromptEncoder:
         # Some templates open the reasoning themselves. The tag is left to the model, whose format is scored.
         return rendered if self.settings.thinking else rendered.removesuffix("<think>\n")
 
-    def _process(self, text: str, images: list[Image.Image], *, opens: bool = True) -> Segment:
+    def _process(self, text: str, images: Sequence[Image.Image], *, opens: bool = True) -> Segment:
         inputs = self.processor(
             text=[text],
             images=[[thickened(image) for image in images]] if images else None,
@@ -209,7 +204,7 @@ class PromptEncoder:
         token_ids = inputs.pop("input_ids")
         inputs.pop("attention_mask", None)
         types = {name: inputs.pop(name) for name in list(inputs) if name.endswith(("type_ids", "cross_attention_mask"))}
-        return Segment(token_ids[0], dict(inputs), types)
+        return Segment(token_ids[0], Images(inputs), types)
 
     def _has_start_token(self, text: str) -> bool:
         start_token = self.processor.tokenizer.bos_token

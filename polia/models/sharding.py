@@ -1,12 +1,12 @@
 """A model whose weights are spread over the ranks with FSDP2. Each function here also takes an ordinary model."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, TypeVar
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
@@ -58,28 +58,12 @@ def _zero_from_outer_weights(model: PreTrainedModel) -> Any:
     return sum(weight.sum(dtype=torch.float32) for weight in gathered) * 0
 
 
-@contextmanager
-def lockstep(model: PreTrainedModel, idle: Callable[[], object]) -> Iterator[Callable[[Callable[[], Any]], Any]]:
-    """Yields a `run_gathered` for work with no gradient, which each rank may call as often as it needs.
-
-    A rank that is done first runs `idle` until all are.
-    """
-
-    def anyone_busy(busy: bool) -> bool:
-        if not is_sharded(model):
-            return busy
-        count = torch.tensor(int(busy), device=model.device)
-        distributed.all_reduce(count)
-        return bool(count)
-
-    def run(work: Callable[[], Result]) -> Result:
-        anyone_busy(True)
-        return run_gathered(model, work)
-
-    with torch.no_grad():
-        yield run
-        while anyone_busy(False):
-            run_gathered(model, idle)
+@torch.no_grad()
+def run_in_lockstep(model: PreTrainedModel, jobs: Sequence[Callable[[], object]], idle: Callable[[], object]) -> None:
+    """Runs work that has no gradient. A rank with fewer jobs than another then runs `idle`."""
+    count = max(gather_object([len(jobs)])) if is_sharded(model) else len(jobs)
+    for job in [*jobs, *[idle] * (count - len(jobs))]:
+        run_gathered(model, job)
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
@@ -100,12 +84,12 @@ class UnshardedCopy:
     def __init__(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
         self._source, self._dtype = model, dtype
         hollow = {id(weight): nn.Parameter(torch.empty(0), requires_grad=False) for weight in model.parameters()}
-        self._copy = copy.deepcopy(model, hollow).to(device)
+        self.model = copy.deepcopy(model, hollow).to(device)
 
-    @contextmanager
-    def filled(self) -> Iterator[PreTrainedModel]:
-        for own, theirs in zip(self._copy.parameters(), self._source.parameters(), strict=True):
+    def fill(self) -> None:
+        for own, theirs in zip(self.model.parameters(), self._source.parameters(), strict=True):
             own.data = full_tensor(theirs.detach().to(self._dtype))
-        yield self._copy
-        for own in self._copy.parameters():
+
+    def release(self) -> None:
+        for own in self.model.parameters():
             own.data = own.new_empty(0)

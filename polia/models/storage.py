@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..errors import PoliaError
+from ..errors import DivergedError, PoliaError
 from . import adapters
 from .loading import load_model
 from .sharding import full_tensor, placed_like
@@ -18,13 +18,22 @@ def _stored_state(model: PreTrainedModel) -> dict[str, Tensor]:
     return {name: state[name] for name in state if ".lora_" in name} if adapters.has_adapters(model) else state
 
 
-def save_weights(model: PreTrainedModel, folder: Path, *, write: bool) -> None:
-    """Every rank calls this, and one writes."""
-    gathered = ((name, full_tensor(tensor)) for name, tensor in _stored_state(model).items())
-    state = {name: tensor.cpu() for name, tensor in gathered if write}
-    if write and adapters.has_adapters(model):
+def gather_weights(model: PreTrainedModel, *, keep: bool) -> dict[str, Tensor]:
+    """In host memory, on the rank that is to `keep` them. Every rank must call this."""
+    state: dict[str, Tensor] = {}
+    for name, tensor in _stored_state(model).items():
+        gathered = full_tensor(tensor)
+        if gathered.is_floating_point() and not gathered.isfinite().all():
+            raise DivergedError(f"training diverged: {name} is not finite; lower learning_rate")
+        if keep:
+            state[name] = gathered.cpu()
+    return state
+
+
+def write_weights(model: PreTrainedModel, state: dict[str, Tensor], folder: Path) -> None:
+    if adapters.has_adapters(model):
         adapters.save_adapters(model, state, folder)
-    elif write:
+    else:
         model.save_pretrained(folder, state_dict=state)
 
 

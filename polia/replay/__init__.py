@@ -6,9 +6,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..models.families import can_pack
+from ..segments import Segment
 from .packed import packed_replay
 from .plain import plain_replay
-from .tree import Segment
 
 
 def replay(model: PreTrainedModel, trees: Sequence[Segment]) -> Tensor:

@@ -1,56 +1,31 @@
 """Attention over a packed sequence, at a cost that follows the tree rather than the sequence's length squared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
-from .flash import FlashTreeAttention, can_flash, tokens_first
+from ..errors import PoliaError
+from ..models.flash import Lengths, can_flash, flash, tokens_first
+from ..models.patches import ATTENTION, Attend, Recur, has_linear_attention
 from .layout import Placement, by_size, gather_rows
-from .recurrence import Recur, hook_recurrent_layers
 
-# (layer, query [B, heads, L, D], key and value [B, kv heads, L, D], scaling) -> [B, L, heads, D]
-Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None], Tensor]
-
-_NAME = "polia"
 # Fused attention kernels copy a mask whose rows are not a multiple of this long.
 KEY_ALIGNMENT = 8
-# Not cuDNN, which builds a plan for each new shape; here the shapes change at every step.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-def _dispatch(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
-    attend = options.pop("polia_attend", None)
-    if attend is None:
-        return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
-    # Under autocast the rotary embedding leaves queries and keys in fp32.
-    with sdpa_kernel(_BACKENDS):
-        return attend(layer, query.to(value.dtype), key.to(value.dtype), value, options.get("scaling")), None
-
-
-AttentionInterface.register(_NAME, _dispatch)
-AttentionMaskInterface.register(_NAME, sdpa_mask)
 
 
 def forward_with(model: PreTrainedModel, attend: Attend, recur: Recur, **inputs: Tensor) -> Tensor:
-    """The last hidden states [B, L, H], with `attend` and `recur` as the language model's two kinds of attention.
-
-    The switch stays in place, since activation checkpointing runs the layers again in backward. Any other
-    call to the model gets ordinary SDPA and the layers' own recurrence.
-    """
-    if model.config.get_text_config()._attn_implementation != _NAME:
-        model.set_attn_implementation({"text_config": _NAME})
+    """The last hidden states [B, L, H], with `attend` and `recur` as the language model's two kinds of attention."""
+    if model.config.get_text_config()._attn_implementation != ATTENTION:
+        raise PoliaError("the model's attention is not polia's; do not switch it once the trainer has the model")
     # Any 4-D mask keeps transformers from building its own, of the sequence's length squared.
     unused_mask = torch.ones((1, 1, 1, 1), dtype=torch.bool, device=model.device)
-    hooks = {"polia_attend": attend} | hook_recurrent_layers(model, recur)
+    hooks = {"polia_attend": attend} | ({"polia_recur": recur} if has_linear_attention(model) else {})
     outputs = model.base_model(**inputs, **hooks, attention_mask=unused_mask, use_cache=False)
     return outputs.last_hidden_state
 
@@ -75,6 +50,31 @@ class TreeAttention:
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
         return (self._flash if can_flash(query, key, value) else self._masked)(layer, query, key, value, scaling)
+
+
+class FlashTreeAttention:
+    """Each segment is one sequence, whose keys are its ancestors' and its own. There is no mask and no padding."""
+
+    def __init__(self, placements: Sequence[Placement], device: torch.device) -> None:
+        placements = [segment for segment in placements if segment.own]
+        self._queries = Lengths.of([len(segment.own) for segment in placements], device)
+        self._keys = Lengths.of([segment.context + len(segment.own) for segment in placements], device)
+        parts = [
+            torch.arange(part.start, part.stop) for segment in placements for part in (*segment.ancestors, segment.own)
+        ]
+        self._key_index = torch.cat(parts).to(device)
+
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self._attend(query, key, value, scaling)
+        # The gathered keys hold the prompt once for each completion, so they are not kept for backward.
+        return checkpoint(self._attend, query, key, value, scaling, use_reentrant=False, preserve_rng_state=False)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
+        keys, values = gather_rows(
+            torch.stack([tokens_first(key), tokens_first(value)], dim=1), self._key_index
+        ).unbind(1)
+        return flash(tokens_first(query), keys, values, self._queries, self._keys, scaling, causal=True)[None]
 
 
 class _Bucket(NamedTuple):

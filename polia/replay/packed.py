@@ -1,8 +1,6 @@
 """Lays whole trees out as one sequence, so that each image and each shared segment runs once."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +8,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from ..models.families import family_of
-from .attention import Attend, TreeAttention, forward_with
-from .gpu_layers import speed_up_layers
+from ..models.patches import Attend, Recur
+from ..segments import Segment, join_images
+from .attention import TreeAttention, forward_with
 from .layout import Placement, gather_rows
-from .recurrence import Recur, TreeRecurrence
-from .tree import Segment, join_images
+from .recurrence import TreeRecurrence
+from .vision_cache import cached_vision
 
 
 class PackedSequence:
@@ -65,9 +64,7 @@ class PackedSequence:
     def run(self, attend: Attend | None = None, recur: Recur | None = None) -> Tensor:
         """The sequence's last hidden states, [L, H]."""
         device = self._model.device
-        if device.type == "cuda":
-            speed_up_layers(self._model)
-        with _image_states_as_embeddings(self._model):
+        with cached_vision(self._model, self._segments):
             return forward_with(
                 self._model,
                 attend or self.attention,
@@ -76,14 +73,6 @@ class PackedSequence:
                 position_ids=torch.cat(self._positions, dim=-1).to(device),
                 **join_images(self._segments, self._family.image_axis, device),
             ).squeeze(0)
-
-
-def _image_states_as_embeddings(model: PreTrainedModel) -> AbstractContextManager[Any]:
-    """Under autocast, SmolVLM in transformers 5.17 fails to merge half-precision image states into fp32 embeddings."""
-    if model.config.model_type != "smolvlm":
-        return nullcontext()
-    embedding = model.get_input_embeddings()
-    return model.base_model.connector.register_forward_hook(lambda _, __, states: states.to(embedding.weight.dtype))
 
 
 def text_positions(model: PreTrainedModel, positions: Tensor) -> Tensor:

@@ -9,14 +9,16 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from ..models.families import family_of
-from .tree import Path, Segment, join_images, leaf_paths
+from ..segments import Path, Segment, join_images, leaf_paths
+from .vision_cache import cached_vision
 
 
 def plain_replay(model: PreTrainedModel, trees: Sequence[Segment]) -> Tensor:
     states: list[Tensor] = []
     for prefix, paths in groupby(leaf_paths(trees), key=lambda path: path[:-1]):
         completions = [path[-1].token_ids for path in paths]
-        hidden = model.base_model(**plain_inputs(model, prefix, completions), use_cache=False).last_hidden_state
+        with cached_vision(model, prefix * len(completions)):
+            hidden = model.base_model(**plain_inputs(model, prefix, completions), use_cache=False).last_hidden_state
         start = sum(len(segment.token_ids) for segment in prefix) - 1
         states += [sequence[start : start + len(own)] for sequence, own in zip(hidden, completions, strict=True)]
     return pad_sequence(states, batch_first=True)

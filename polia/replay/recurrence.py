@@ -8,51 +8,20 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from importlib import import_module
 from itertools import groupby
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv1d, softplus
+from torch.nn.functional import conv1d
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
-from ..errors import PoliaError
 from .layout import Placement, by_size, gather_rows
-
-# (layer, queries, keys and values before the convolution [L, C], log decay and beta [L, heads]) -> [L, heads, D]
-Recur = Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]
 
 
 class RecurrentState(NamedTuple):
     conv_inputs: Tensor  # [n, kernel - 1, C]: the convolution's last inputs
     state: Tensor  # [n, heads, key size, value size], fp32
-
-
-def hook_recurrent_layers(model: PreTrainedModel, recur: Recur) -> dict[str, Recur]:
-    """The keyword that makes a call to the model use `recur`; none if the model has no such layers."""
-    if "linear_attention" not in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
-        return {}
-    for block in model.get_decoder().layers:
-        layer = getattr(block, "linear_attn", None)
-        if layer is not None and "forward" not in vars(layer):
-            layer.forward = MethodType(forward, layer)
-        elif layer is not None and getattr(layer.forward, "__func__", None) is not forward:
-            raise PoliaError(
-                "another library has replaced the linear-attention layers' forward, so they cannot be packed"
-            )
-    return {"polia_recur": recur}
-
-
-def forward(layer: Any, hidden_states: Tensor, *args: Any, polia_recur: Recur | None = None, **options: Any) -> Tensor:
-    if polia_recur is None:
-        return type(layer).forward(layer, hidden_states, *args, **options)
-    tokens = hidden_states.flatten(0, 1)
-    decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(tokens).float() + layer.dt_bias)
-    outputs = polia_recur(layer, layer.in_proj_qkv(tokens), decay, layer.in_proj_b(tokens).sigmoid())
-    gated = layer.norm(outputs.reshape(-1, layer.head_v_dim), layer.in_proj_z(tokens).reshape(-1, layer.head_v_dim))
-    return layer.out_proj(gated.reshape(*hidden_states.shape[:2], -1))
 
 
 @cache

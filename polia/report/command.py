@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import PoliaError
-from ..training.run_folder import METRICS_FILE, REPORT_FILE
+from ..run_folder import METRICS_FILE, REPORT_FILE
 from .page import write_report
 
 

@@ -9,7 +9,8 @@ from string import ascii_uppercase
 
 import jinja2
 
-from ..training.run_folder import METRICS_FILE, REPORT_FILE, read_identity, write_whole
+from ..files import write_whole
+from ..run_folder import METRICS_FILE, REPORT_FILE, read_record
 from . import charts
 from .log import Log, read_log
 from .samples import Sample, read_snapshots
@@ -28,7 +29,7 @@ def write_report(run: Path, output: Path | None = None) -> Path:
         logger.warning("%s", problem)
     page = _template().render(
         name=run.resolve().name,
-        identity=read_identity(run) or {},
+        record=read_record(run) or {},
         log=log,
         sections=_sections(log),
         phases=sorted(((name, x) for name, x in log.seconds.items() if x > 0), key=lambda phase: -phase[1]),
@@ -45,7 +46,7 @@ def try_report(run: Path) -> Path | None:
     try:
         return write_report(run)
     except Exception as error:
-        logger.warning("The report was not written (%r). The model is saved; try `polia report %s`.", error, run)
+        logger.warning("The report was not written (%r). Try `polia report %s`.", error, run)
         return None
 
 

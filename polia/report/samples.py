@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..training.run_folder import SAMPLES_FOLDER, write_whole
+from ..files import write_whole
+from ..run_folder import SAMPLES_FOLDER
 
 FORMAT = 1
 

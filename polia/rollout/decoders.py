@@ -11,11 +11,13 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from ..replay.attention import KEY_ALIGNMENT, Attend, additive_mask, forward_with
+from ..models.patches import Attend, Recur
+from ..replay.attention import KEY_ALIGNMENT, additive_mask, forward_with
 from ..replay.packed import PackedSequence, text_positions
 from ..replay.plain import plain_inputs
-from ..replay.recurrence import Recur, RecurrentState, continue_from
-from ..replay.tree import Segment
+from ..replay.recurrence import RecurrentState, continue_from
+from ..replay.vision_cache import cached_vision
+from ..segments import Segment
 
 _PROMPT, _NOBODY = -1, -2
 # Prompts are prefilled this many tokens at a time, which bounds the activations.
@@ -168,7 +170,8 @@ class CopyingDecoder:
         # Newer releases of transformers have renamed this argument.
         has_new_name = "cache" in inspect.signature(model.base_model.forward).parameters
         self._cache_name = "cache" if has_new_name else "past_key_values"
-        outputs = model.base_model(**plain_inputs(model, (prompt,), [prompt.token_ids[:0]]), use_cache=True)
+        with cached_vision(model, [prompt]):
+            outputs = model.base_model(**plain_inputs(model, (prompt,), [prompt.token_ids[:0]]), use_cache=True)
         self._cache = getattr(outputs, self._cache_name)
         self.states = outputs.last_hidden_state[:, -1]
 
@@ -179,6 +182,5 @@ class CopyingDecoder:
 
     def advance(self, token_ids: Tensor) -> None:
         cache = {self._cache_name: self._cache}
-        self.states = self._model.base_model(input_ids=token_ids[:, None], use_cache=True, **cache).last_hidden_state[
-            :, 0
-        ]
+        outputs = self._model.base_model(input_ids=token_ids[:, None], use_cache=True, **cache)
+        self.states = outputs.last_hidden_state[:, 0]

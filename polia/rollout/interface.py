@@ -1,7 +1,6 @@
 """What a trainer asks of a rollout back end. Tokens go in and out as ids; text is never encoded again."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -28,14 +27,11 @@ class Completion:
 
 
 class RolloutBackend(Protocol):
+    def sync_weights(self) -> None:
+        """Takes the policy's weights as they are now. Every rank must call this, even with no prompts."""
+
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
-        """One group of completions for each prompt, from the policy's current weights."""
-        ...
+        """One group of completions for each prompt, from the weights of the last sync."""
 
-
-class Sampler(Protocol):
-    batch_size: int  # how many prompts to decode greedily at once, by default
-
-    def awake(self) -> AbstractContextManager[RolloutBackend]:
-        """A back end with the policy's weights as they are now. Every rank must enter, even with no prompts."""
-        ...
+    def sleep(self) -> None:
+        """Frees its memory until the next sync."""

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from polia_kernels.decode_attention import attend_and_append
 
 from ..replay.recurrence import RecurrentState, continue_from
-from ..replay.tree import Segment
+from ..segments import Segment
 from .decoders import next_states, prefill
 from .graphs import run_and_record
 

@@ -9,10 +9,11 @@ from transformers import PreTrainedModel
 
 from polia_kernels.head import Head, compute_dtype
 
-from ..errors import PoliaError
+from ..errors import DivergedError
 from ..models.families import can_pack
 from ..models.prompts import Prompt
-from ..replay.tree import Segment
+from ..models.sharding import UnshardedCopy
+from ..segments import Segment
 from .decoders import CopyingDecoder, Decoder, SharedPrefixDecoder
 from .interface import Completion, Sampling
 from .linears import prepack_linear, prepacked_linears
@@ -26,8 +27,19 @@ _Unfinished = tuple[list[int], list[float]]  # a rollout's tokens so far, and th
 
 
 class TransformersRollout:
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+    """A sharded model is sampled from an unsharded copy, so that ranks need not keep step."""
+
+    def __init__(self, model: PreTrainedModel, copy_to: tuple[torch.device, torch.dtype] | None = None) -> None:
+        self._copy = UnshardedCopy(model, *copy_to) if copy_to else None
+        self._model = self._copy.model if self._copy else model
+
+    def sync_weights(self) -> None:
+        if self._copy:
+            self._copy.fill()
+
+    def sleep(self) -> None:
+        if self._copy:
+            self._copy.release()
 
     @torch.no_grad()
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
@@ -35,8 +47,9 @@ class TransformersRollout:
         was_training = model.training
         model.eval()
         try:
-            sampler = _Sampler(model, sampling)
-            with prepacked_linears(model.base_model):
+            sampler = _TokenSampler(model, sampling)
+            # A cached tower seldom runs, and must round alike wherever it does.
+            with prepacked_linears(model.get_decoder() if getattr(model, "vision_cache", None) else model.base_model):
                 decoders = _decoders(model, [prompt.segment for prompt in prompts], sampling.max_tokens)
                 return [group for groups in map(sampler.complete, decoders) for group in groups]
         finally:
@@ -61,7 +74,7 @@ def _projection(head: nn.Linear) -> Callable[[Tensor], Tensor]:
     return prepacked or Head(head.weight, head.bias, dtype).logits
 
 
-class _Sampler:
+class _TokenSampler:
     def __init__(self, model: PreTrainedModel, sampling: Sampling) -> None:
         self._project = _projection(model.get_output_embeddings())
         self._sampling = sampling
@@ -96,7 +109,7 @@ class _Sampler:
         for sequence, own_tokens, own_logprobs in zip(sequences, tokens, logprobs, strict=True):
             for token, logprob in zip(own_tokens, own_logprobs, strict=True):
                 if not math.isfinite(logprob):
-                    raise PoliaError("the model's logits are not finite; if training diverged, lower learning_rate")
+                    raise DivergedError("the model's logits are not finite; if training diverged, lower learning_rate")
                 sequence[0].append(token)
                 sequence[1].append(logprob)
                 if token in self._sampling.stop_ids:

@@ -18,7 +18,7 @@ import torch
 from huggingface_hub import cached_assets_path
 from transformers import PreTrainedModel
 
-from ..errors import PoliaError
+from ..errors import DivergedError, PoliaError
 from ..models.adapters import merged_weights
 from ..models.prompts import Prompt, PromptEncoder
 from .interface import Completion, Sampling
@@ -42,7 +42,6 @@ class EngineSettings:
 class VllmRollout:
     """The engine starts at first use, with no weights of its own: it gets the policy's each time it wakes."""
 
-    batch_size = 256
     # vLLM can put only one engine per process to sleep, so a new one replaces the last.
     _running: ClassVar["VllmRollout | None"] = None
 
@@ -50,27 +49,28 @@ class VllmRollout:
         self._model, self._encoder, self._settings = model, encoder, settings
         self._sleeps = settings.device.type == "cuda"
         self._engine: Any = None
+        self._asleep = False
 
-    @contextmanager
-    def awake(self) -> Iterator["VllmRollout"]:
+    def sync_weights(self) -> None:
         if self._sleeps:
             torch.cuda.empty_cache()  # the engine cannot use what the trainer's allocator holds
         if self._engine is None:
             with _global_state_kept(self._settings.device):
                 self._start()
-        elif self._sleeps:
+        if self._asleep:
             self._engine.wake_up(tags=["weights"])
         self._push_weights()
-        if self._sleeps:
+        if self._asleep:
             torch.cuda.empty_cache()
             self._engine.wake_up(tags=["kv_cache"])
+            self._asleep = False
         self._engine.reset_prefix_cache()
         self._engine.llm_engine.reset_encoder_cache()
-        try:
-            yield self
-        finally:
-            if self._sleeps:
-                self._engine.sleep(level=2)  # drops the weights too
+
+    def sleep(self) -> None:
+        if self._sleeps and self._engine is not None and not self._asleep:
+            self._engine.sleep(level=2)  # drops the weights too
+            self._asleep = True
 
     def _push_weights(self) -> None:
         """All of them: after a partial push the engine is corrupt, and says nothing."""
@@ -117,10 +117,8 @@ class VllmRollout:
             raise PoliaError(
                 f"vLLM cannot start; change vllm_memory if it lacks memory, or set rollout to transformers: {error}"
             ) from error
-        VllmRollout._running = self
-        if self._sleeps:
-            self._engine.sleep(level=2)
-            self._engine.wake_up(tags=["weights"])
+        VllmRollout._running, self._asleep = self, False
+        self.sleep()  # so that the first sync, like every other, runs with no KV cache in its way
 
     def _stop(self) -> None:
         if self._settings.distributed:  # an engine's shutdown ends the process group too
@@ -166,7 +164,7 @@ class VllmRollout:
         return [[_completion(output, sampling) for output in result.outputs] for result in results]
 
     def _request(self, prompt: Prompt) -> dict[str, Any]:
-        token_ids, images = self._encoder.unexpanded(prompt.row)
+        token_ids, images = self._encoder.unexpanded(prompt)
         return {"prompt_token_ids": token_ids} | ({"multi_modal_data": {"image": images}} if images else {})
 
 
@@ -206,5 +204,5 @@ def _completion(output: Any, sampling: Sampling) -> Completion:
     token_ids = list(output.token_ids)
     logprobs = [step[token].logprob for token, step in zip(token_ids, output.logprobs, strict=True)]
     if not all(map(math.isfinite, logprobs)):
-        raise PoliaError("the model's logits are not finite; if training diverged, lower learning_rate")
+        raise DivergedError("the model's logits are not finite; if training diverged, lower learning_rate")
     return Completion(token_ids, logprobs, truncated=token_ids[-1] not in sampling.stop_ids)

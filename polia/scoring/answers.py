@@ -108,7 +108,7 @@ def _same_short_answer(answer: str, reference: str, question: str, decimals: int
     return same_value(answer, reference, question, decimals) if picked is None else picked
 
 
-def is_correct(completion: str, reference: str, *, needs_tag: bool = True, question: str = "") -> bool:
-    """Without `needs_tag`, the answer is the one that `final_answer` finds."""
-    answer = extract_answer(completion) if needs_tag else final_answer(completion)
+def is_correct(completion: str, reference: str, *, question: str = "") -> bool:
+    """For a reward, which needs the answer in its tag."""
+    answer = extract_answer(completion)
     return answer is not None and same_answer(answer, reference, question)

@@ -105,9 +105,11 @@ class Judge:
         self._cached_score = lru_cache(_CACHED_SCORES)(self._score)
 
     def check(self) -> None:
-        """Raises PoliaError unless the judge answers, so that a wrong address or key shows before training."""
-        if isinstance(outcome := self._outcome(("How many cups are there?", "2", "two")), _Failure):
-            raise PoliaError(f"the judge failed ({outcome}); check its address, its model and {KEY_VARIABLE}")
+        """Raises PoliaError unless the judge answers a trial question now."""
+        try:
+            self._score(("How many cups are there?", "2", "two"))
+        except _Failure as failure:
+            raise PoliaError(f"the judge failed ({failure}); check its address, its model and {KEY_VARIABLE}") from None
 
     def __call__(self, completions: list[str], rows: list[Row]) -> list[float | None]:
         pairs = zip(completions, rows, strict=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..errors import PoliaError
-from ..training.config import option
+from ..settings import option
 from .judge import Judge
 
 

@@ -1,192 +1,214 @@
-"""What checkpoints need beyond `transformers.Trainer`'s, so that a resumed run is the same run."""
+"""Writes and restores checkpoints. They have one layout, whatever the number of ranks and whether they shard."""
 
+import copy
 import json
-from contextlib import nullcontext
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor
-from transformers import Trainer
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
-from transformers.trainer_utils import get_last_checkpoint
+from transformers import TrainerState
+from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_pt_utils import safe_globals
 
+from .. import run_folder
 from ..errors import PoliaError
-from ..models.adapters import has_adapters
+from ..files import STAGING, staged, writing
+from ..models.fingerprint import fingerprint
 from ..models.sharding import full_tensor, is_sharded, placed_like
-from ..models.storage import restore_weights, save_weights
-from . import run_folder
+from ..models.storage import gather_weights, restore_weights, write_weights
+from .method import AuxModel
+from .record import RunRecord
 
-LATEST = "latest"
 _AUX_MODELS_FILE = "companions.json"
+_KEPT_FOR_SAFETY = 2
 
 
-class ResumableTrainer(Trainer):
-    """A checkpoint has one layout, whatever the number of ranks and whether the model is sharded."""
+class Checkpointer:
+    record: RunRecord
 
-    # An identity for each other model that the loss depends on. A resume must bring the same ones.
-    aux_models: dict[str, str]
-    _staging = False
-    _random_state_from: str | None = None
+    def __init__(self, trainer: Any, aux_models: dict[str, AuxModel]) -> None:
+        """Before any model is sharded."""
+        self._trainer, self._args = trainer, trainer.args
+        self._emas = {name: aux.model for name, aux in aux_models.items() if aux.is_ema}
+        self._aux_ids = {name: "moving average" if x.is_ema else fingerprint(x.model) for name, x in aux_models.items()}
+        if trainer.args.lora_rank:
+            self._aux_ids["base model"] = trainer.model.base_fingerprint
 
-    def identity(self) -> dict[str, Any]:
-        """What must not change between a checkpoint and its resume, or the rows' order would be lost."""
-        raise NotImplementedError
+    def mark(self) -> None:
+        """Notes the random state between two steps, for a checkpoint that is written after the next has failed."""
+        self._random_state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+        if self._args.device.type == "cuda":
+            self._random_state["cuda"] = torch.cuda.get_rng_state()
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
-        """Trains, and then saves the model and its processor into the output folder."""
-        folder, self._identity = Path(self.args.output_dir), self.identity()
-        with run_folder.sole_writer(folder) if self.args.should_save else nullcontext():
-            self.accelerator.wait_for_everyone()
-            checkpoint = self._starting_point(resume_from_checkpoint or self.args.resume_from_checkpoint, folder)
-            self.accelerator.wait_for_everyone()
-            if self.args.should_save:
-                run_folder.write_identity(folder, self._identity)
-            self._random_state_from = checkpoint
-            result = super().train(checkpoint, **options)
-            self.save_model()
-        if not has_adapters(self.model):  # so that an adapter trained on it next names the right base
-            self.model.config.name_or_path = self.model.name_or_path = str(folder.resolve())
-        return result
-
-    def _starting_point(self, resume: str | bool | None, folder: Path) -> str | None:
-        checkpoint = get_last_checkpoint(str(folder)) if resume in (True, LATEST) else resume and str(resume)
-        if checkpoint:
-            if not (Path(checkpoint) / TRAINER_STATE_NAME).is_file():
-                raise PoliaError(f"{checkpoint} is not a checkpoint: it has no {TRAINER_STATE_NAME}")
-            run_folder.check_identity(Path(checkpoint), self._identity)
-            if Path(checkpoint).resolve().parent == folder.resolve():
-                return checkpoint
-        elif resume is True:
-            raise PoliaError(f"{folder} holds no checkpoint to resume from")
-        elif (
-            resume == LATEST
-            and not run_folder.holds_model(folder)
-            and run_folder.check_identity(folder, self._identity)
-        ):
-            return None  # this run, killed before its first checkpoint
-        run_folder.refuse_used_folder(folder)
-        return checkpoint or None
-
-    def _run_epoch(self, *args: Any, **options: Any) -> None:
-        self._locate_best()
-        # Trainer would take one more step when a finished run is resumed in mid-epoch.
-        if self.state.global_step >= self.state.max_steps:
-            self.control.should_training_stop = True
-        else:
-            super()._run_epoch(*args, **options)
-
-    def _locate_best(self, *, saving: bool = False) -> None:
-        """The state holds a path, and the folder may have moved since."""
-        best = Path(self.args.output_dir) / f"checkpoint-{self.state.best_global_step}"
-        if best.is_dir() or (saving and self.state.best_global_step == self.state.global_step):
-            self.state.best_model_checkpoint = str(best)
-
-    def restore_random_state(self) -> None:
-        """Trainer would do this after the step's rollouts and rewards, and not before them."""
-        self._load_rng_state(self._random_state_from)
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        pending, self._random_state_from = self._random_state_from, None
-        super()._load_rng_state(pending)
-
-    def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
+    def save_model(self, folder: Path) -> None:
         """Every rank must call this."""
-        folder = Path(output_dir or self.args.output_dir)
-        save_weights(self.model, folder, write=self.args.should_save)
-        if self.args.should_save:
-            self.processing_class.save_pretrained(folder)
-            torch.save(self.args, folder / TRAINING_ARGS_NAME)
-        self.accelerator.wait_for_everyone()
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+        weights = gather_weights(self._trainer.model, keep=self._args.should_save)
+        with self._trainer.stops.together(interruptible=False):
+            if self._args.should_save:
+                with staged(folder, run_folder.MODEL_MARKERS) as draft:
+                    self._write_model(weights, draft)
 
-    def save_aux_models(self, checkpoint: Path) -> None:
-        if self.args.should_save:
-            (checkpoint / _AUX_MODELS_FILE).write_text(json.dumps(self.aux_models), encoding="utf-8")
+    def _write_model(self, weights: dict[str, Tensor], folder: Path) -> None:
+        write_weights(self._trainer.model, weights, folder)
+        self._trainer.processing_class.save_pretrained(folder)
+        args = copy.copy(self._args)
+        args.hub_token = None  # the folder is often uploaded
+        _save(args, folder / TRAINING_ARGS_NAME)
 
-    def load_aux_models(self, checkpoint: Path) -> None:
-        saved, own = json.loads((checkpoint / _AUX_MODELS_FILE).read_text(encoding="utf-8")), self.aux_models
-        for name in sorted(saved.keys() | own.keys()):
-            if saved.get(name) != own.get(name):
+    def save(self, reason: str, *, alone: bool = False) -> Path:
+        """Every rank must call this, unless the one that does is `alone`, with a model that is not sharded."""
+        trainer, args, writes = self._trainer, self._args, alone or self._args.should_save
+        checkpoint = Path(args.output_dir) / f"checkpoint-{trainer.state.global_step}"
+        draft = checkpoint.parent / STAGING / checkpoint.name
+
+        @contextmanager
+        def part() -> Iterator[None]:
+            """All ranks learn of a failed write, before the next collective."""
+            with writing(checkpoint) if alone else trainer.stops.together(interruptible=False), writing(checkpoint):
+                yield
+
+        try:
+            self._write_all(draft, part, writes, alone)
+            with part():
+                self.locate_best(checkpoint)
+                if writes:
+                    self._write_state(draft, reason)
+                    run_folder.publish(checkpoint)
+                    self._rotate(checkpoint)
+        finally:
+            if writes:
+                run_folder.clear_staging(checkpoint.parent)
+        return checkpoint
+
+    def _write_all(
+        self, draft: Path, part: Callable[[], AbstractContextManager[None]], writes: bool, alone: bool
+    ) -> None:
+        """One thing at a time, so that the host holds no more than that."""
+        trainer, args = self._trainer, self._args
+        for name, model in {"": trainer.model, **self._emas}.items():
+            weights = gather_weights(model, keep=writes)
+            with part():
+                if writes:
+                    (draft / name).mkdir(parents=True, exist_ok=True)
+                    write_weights(model, weights, draft / name) if name else self._write_model(weights, draft)
+            del weights
+        if args.save_only_model:
+            return
+        own = [(self._random_state_name, self._random_state)]
+        files = dict(own if alone else gather_object(own))
+        files |= {OPTIMIZER_NAME: self._optimizer_state(writes), SCHEDULER_NAME: trainer.lr_scheduler.state_dict()}
+        files |= {SCALER_NAME: trainer.updater.scaler.state_dict()} if args.fp16 else {}
+        with part():
+            for name, content in files.items() if writes else ():
+                _save(content, draft / name)
+
+    def _optimizer_state(self, keep: bool) -> Any:
+        def on_host(value: Any) -> Any:
+            gathered = full_tensor(value) if isinstance(value, Tensor) else value
+            return (gathered.cpu() if isinstance(value, Tensor) else value) if keep else None
+
+        saved = self._trainer.optimizer.state_dict()
+        if is_sharded(self._trainer.model):
+            states = sorted(saved["state"].items())
+            saved["state"] = {index: {name: on_host(x) for name, x in state.items()} for index, state in states}
+        return saved
+
+    def _write_state(self, draft: Path, reason: str) -> None:
+        trainer = self._trainer
+        trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=self._stateful()).stateful_callbacks
+        trainer.state.save_to_json(draft / TRAINER_STATE_NAME)
+        (draft / _AUX_MODELS_FILE).write_text(json.dumps(self._aux_ids), encoding="utf-8")
+        self.record.write(draft, reason=reason, owes_evaluation=trainer.control.should_evaluate)
+
+    def _stateful(self) -> list[Any]:
+        return [x for x in self._trainer.callback_handler.callbacks if isinstance(x, ExportableState)]
+
+    @property
+    def _random_state_name(self) -> str:
+        return f"rng_state_{self._args.process_index}.pth" if self._args.world_size > 1 else "rng_state.pth"
+
+    def _rotate(self, newest: Path) -> None:
+        """The newest and the best always stay."""
+        kept, every = {str(newest), self._trainer.state.best_model_checkpoint}, run_folder.checkpoints(newest.parent)
+        reasons = {path: (run_folder.read_record(path) or {}).get("reason") for path in every}
+        surplus = [path for path in every if reasons[path] in ("timer", "stop")][:-_KEPT_FOR_SAFETY]
+        surplus = [path for path in every if (path in surplus or reasons[path] == "best") and str(path) not in kept]
+        if (limit := self._args.save_total_limit or 0) > 0:
+            others = [path for path in every if path not in surplus and str(path) not in kept]
+            surplus += others[: max(len(every) - len(surplus) - limit, 0)]
+        run_folder.remove(surplus)
+
+    def locate_best(self, being_written: Path | None = None) -> None:
+        """The state holds a path, and the folder may have moved since."""
+        state = self._trainer.state
+        best = Path(self._args.output_dir) / f"checkpoint-{state.best_global_step}"
+        if best.is_dir() or best == being_written:
+            state.best_model_checkpoint = str(best)
+        elif not ((earlier := Path(state.best_model_checkpoint or "")).name == best.name and earlier.is_dir()):
+            # A score with no checkpoint would keep every later one from being the best.
+            state.best_model_checkpoint = state.best_metric = state.best_global_step = None
+
+    def restore(self, checkpoint: Path) -> None:
+        trainer = self._trainer
+        for name in (_AUX_MODELS_FILE, OPTIMIZER_NAME, SCHEDULER_NAME):
+            if not (checkpoint / name).is_file():
+                raise PoliaError(f"{checkpoint} cannot be resumed: it has no {name}. It can be a new run's model")
+        saved = json.loads((checkpoint / _AUX_MODELS_FILE).read_text(encoding="utf-8"))
+        for name in sorted(saved.keys() | self._aux_ids.keys()):
+            if saved.get(name) != self._aux_ids.get(name):
                 raise PoliaError(
                     f"{checkpoint} was trained with another {name}; resume with the models and settings of the "
                     "first command, not with the checkpoint as the model"
                 )
+        for name, model in {"": trainer.model, **self._emas}.items():
+            restore_weights(model, checkpoint / name)
+        self._restore_optimizer(checkpoint)
+        trainer.state = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME)
+        self.locate_best()
+        for callback in self._stateful() if self._args.restore_callback_states_from_checkpoint else ():
+            if states := trainer.state.stateful_callbacks.get(type(callback).__name__):
+                vars(callback).update(vars(callback.from_state(states.pop(0) if isinstance(states, list) else states)))
+        # A rank that is new, or that was gone when the checkpoint was written, goes on from its seed.
+        if (checkpoint / self._random_state_name).is_file():
+            with safe_globals():
+                state = torch.load(checkpoint / self._random_state_name, weights_only=True)
+            random.setstate(state["python"])
+            np.random.set_state(state["numpy"])
+            torch.set_rng_state(state["cpu"])
+            if self._args.device.type == "cuda" and (own := state.get("cuda")) is not None:
+                torch.cuda.set_rng_state(own[self._args.device.index] if isinstance(own, list) else own)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        checkpoint = Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
-        draft = run_folder.staging(checkpoint.parent) / checkpoint.name
-        self._staging = True
-        try:
-            super()._save_checkpoint(model, trial)
-        finally:
-            self._staging = False
-        self.save_aux_models(draft)
-        self._locate_best(saving=True)
-        self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            self.state.save_to_json(draft / TRAINER_STATE_NAME)
-            run_folder.write_identity(draft, self._identity)
-            run_folder.publish(checkpoint)
-            if self.args.push_to_hub:
-                self._push_from_checkpoint(str(checkpoint))
-            run_folder.drop_old_checkpoints(checkpoint, self.args.save_total_limit, self.state.best_model_checkpoint)
-        self.accelerator.wait_for_everyone()
-
-    def _get_output_dir(self, trial: Any) -> str:
-        return str(run_folder.staging(Path(self.args.output_dir))) if self._staging else self.args.output_dir
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if not self._staging:  # the upload runs in the background, by which time a draft has moved
-            super()._push_from_checkpoint(checkpoint_folder)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        checkpoint = Path(resume_from_checkpoint)
-        for name in (_AUX_MODELS_FILE, OPTIMIZER_NAME, SCHEDULER_NAME):
-            if not (checkpoint / name).is_file():
-                raise PoliaError(f"{checkpoint} cannot be resumed: it has no {name}. It can be a new run's model")
-        self.load_aux_models(checkpoint)
-        restore_weights(self.model, checkpoint)
-
-    def _load_best_model(self) -> None:
-        restore_weights(self.model, self.state.best_model_checkpoint)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        saved, write = self.optimizer.state_dict(), self.args.should_save
-        if is_sharded(self.model):
-            # One tensor at a time, and kept only where it is written.
-            saved["state"] = {
-                index: {name: _on_host(value, write) for name, value in state.items()}
-                for index, state in sorted(saved["state"].items())
-            }
-        if write:
-            torch.save(saved, Path(output_dir) / OPTIMIZER_NAME)
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir) / SCHEDULER_NAME)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+    def _restore_optimizer(self, checkpoint: Path) -> None:
         def settings(groups: list[dict[str, Any]]) -> list[Any]:
             names = "initial_lr", "weight_decay", "betas", "eps"
             return [[len(group["params"]), *(group.get(name) for name in names)] for group in groups]
 
-        saved = torch.load(Path(checkpoint) / OPTIMIZER_NAME, "cpu", mmap=True, weights_only=True)
-        if settings(saved["param_groups"]) != settings(self.optimizer.param_groups):
+        optimizer = self._trainer.optimizer
+        saved = torch.load(checkpoint / OPTIMIZER_NAME, "cpu", mmap=True, weights_only=True)
+        if settings(saved["param_groups"]) != settings(optimizer.param_groups):
             raise PoliaError(
                 f"{checkpoint} has another learning rate, other optimiser settings or other trained weights, which "
                 "a resume would keep; to change them, start a new run with the checkpoint as its model"
             )
-        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         for index, state in saved["state"].items():
             for name, value in state.items():
                 if isinstance(value, Tensor):
                     # A copy, since the mapped file may be deleted.
                     state[name] = placed_like(weights[index], value).clone()
-        self.optimizer.load_state_dict(saved)
-        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint) / SCHEDULER_NAME, weights_only=True))
+        optimizer.load_state_dict(saved)
+        self._trainer.lr_scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER_NAME, weights_only=True))
+        if (checkpoint / SCALER_NAME).is_file():
+            self._trainer.updater.scaler.load_state_dict(torch.load(checkpoint / SCALER_NAME, weights_only=True))
 
 
-def _on_host(value: Any, keep: bool) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    gathered = full_tensor(value)
-    return gathered.cpu() if keep else None
+def _save(content: object, path: Path) -> None:
+    with writing(path), path.open("wb") as file:  # given a path, torch would not say why a write failed
+        torch.save(content, file)

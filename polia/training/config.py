@@ -1,21 +1,21 @@
 """Settings that every trainer shares, on top of `transformers.TrainingArguments`."""
 
-import argparse
 import math
 import os
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, get_args
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from transformers import TrainingArguments
 from transformers.training_args import ParallelMode
 
 from polia_kernels import Aggregation
 
 from ..errors import PoliaError
-from ..models.families import BoxFrame
 from ..models.prompts import PromptSettings
-from ..rollout.choice import BackendName, TransformersSampler
+from ..rollout.sampler import SamplerSettings, Share
+from ..settings import checked, option
 
 # Options of transformers' Trainer that would be ignored here, or would make the result wrong.
 _UNSUPPORTED = {
@@ -25,148 +25,121 @@ _UNSUPPORTED = {
     *("label_smoothing_factor", "length_column_name", "liger_kernel_config", "neftune_noise_alpha"),
     *("parallelism_config", "prediction_loss_only", "remove_unused_columns", "torch_compile"),
     *("torch_compile_backend", "torch_compile_mode", "use_cache", "use_liger_kernel"),
+    *("dataloader_multiprocessing_context", "debug", "skip_memory_metrics"),
+}
+# For options that transformers declares and does not check.
+_RANGES = {
+    **dict.fromkeys(("learning_rate", "weight_decay", "max_grad_norm", "save_steps"), NonNegativeFloat),
+    **dict.fromkeys(("adam_beta1", "adam_beta2"), Annotated[float, Field(ge=0, lt=1)]),
+    "adam_epsilon": PositiveFloat,
+    "dataloader_num_workers": NonNegativeInt,
+    "seed": Annotated[int, Field(ge=0, lt=2**32)],
+    "train_sampling_strategy": Literal["random", "sequential"],
+    "metric_for_best_model": Literal["accuracy", "iou", "eval_accuracy", "eval_iou"] | None,
 }
 _SHARDABLE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd")
-_MAX_SNAPSHOTS = 200  # they all go into one page
 
-
-def option(default: Any, description: str, choices: Any = None) -> Any:
-    """A field that is also a command-line flag. `choices` is a Literal type."""
-    return field(default=default, metadata={"help": description} | ({"choices": get_args(choices)} if choices else {}))
-
-
-class CheckedSettings:
-    def require_above(self, bound: float, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not value > bound:
-                raise PoliaError(f"{name} must be above {bound}, not {value}")
+Unbounded = Annotated[float, Field(allow_inf_nan=True)]  # a limit that infinity turns off
 
 
 @dataclass
-class TrainingConfig(TrainingArguments, CheckedSettings):
+class TrainingConfig(SamplerSettings, TrainingArguments):
     method: ClassVar[str]
-    vllm_options: ClassVar[tuple[str, ...]] = ("vllm_memory",)
+    vllm_options: ClassVar[tuple[str, ...]] = ()
     # What this method prompts with, where neither the user nor the model says otherwise.
     method_prompt: ClassVar[PromptSettings] = PromptSettings()
 
-    instruction: str | None = option(None, "Follows each question. By default the model's saved one, or the method's.")
-    thinking: bool | None = option(None, "Switches a chat template's own thinking mode (Qwen3.5) on or off.")
-    box_frame: str | None = option(None, "What the model's coordinates count. Known families need none.", BoxFrame)
-    min_pixels: int | None = option(None, "Smaller images are scaled up to this area (Qwen families).")
-    max_pixels: int | None = option(
-        None, "Larger images are scaled down to this area. By default the model's saved one, or the method's."
+    eval_share: Annotated[float, Field(ge=0, le=0.5)] = option(
+        0.05, "With no evaluation data, hold out this share of the rows, up to 256."
     )
-    max_prompt_length: int = option(4096, "A row with a longer prompt, image tokens included, is a bad row.")
-    max_completion_length: int = option(512, "Sampling stops after this many tokens.")
-    skip_bad_rows: bool = option(False, "Skip and count bad rows instead of stopping at the first.")
-    eval_share: float = option(0.05, "With no evaluation data, hold out this share of the rows, up to 256.")
-    freeze_vision: bool = option(False, "Do not train the vision tower.")
-    lora_rank: int | None = option(None, "Train LoRA adapters of this rank, and not the model's own weights.")
-    lora_alpha: float | None = option(None, "Adapters are scaled by lora_alpha / lora_rank. By default twice the rank.")
-    lora_targets: list[str] | None = option(
-        None, "Layers that get adapters, such as q_proj. By default all linear ones."
-    )
+    freeze_vision: bool = option(False, "Do not train the vision tower, and cache its outputs.")
+    lora_rank: PositiveInt | None = option(None, "Train LoRA adapters of this rank, and not the model's own weights.")
+    lora_alpha: PositiveFloat | None = option(None, "Adapters are scaled by this over the rank. By default 2 x rank.")
+    lora_targets: list[str] | None = option(None, "Layers with adapters, such as q_proj. By default all linear ones.")
     shard: bool = option(False, "Spread weights and optimiser state over the processes (FSDP2), in place of DDP.")
-    micro_batch_tokens: int | None = option(
+    micro_batch_tokens: PositiveInt | None = option(
         None, "Most tokens in one forward and backward. By default max_prompt_length + 12,288."
     )
-    rollout: str = option("auto", "What samples: by default vLLM, where it and a GPU are present.", BackendName)
-    vllm_memory: float = option(0.3, "The share of the GPU's memory that vLLM takes while it samples.")
+    save_minutes: NonNegativeFloat = option(15.0, "Minutes between checkpoints, of which two are kept. 0 for none.")
 
     bf16: bool | None = field(
         default=None,
         metadata={"help": "Compute in bf16 over fp32 weights. By default, on a GPU.", "nargs": "?", "const": True},
     )
-    per_device_train_batch_size: int = option(1, "Most prompts in a micro-batch.")
-    per_device_eval_batch_size: int | None = option(None, "Prompts per batch of evaluation: 16, or 256 with vLLM.")
-    num_train_epochs: float = option(1.0, "Passes over the training rows.")
+    per_device_train_batch_size: PositiveInt = option(1, "Most prompts in a micro-batch.")
+    per_device_eval_batch_size: PositiveInt | None = option(None, "Prompts evaluated at once: 16, or 256 with vLLM.")
+    gradient_accumulation_steps: PositiveInt = option(1, "Batches of prompts per optimiser step.")
+    num_train_epochs: PositiveFloat = option(1.0, "Passes over the training rows.")
     eval_strategy: str = option("steps", "When to evaluate: steps, epoch or no.")
-    eval_steps: float = option(50, "Steps between evaluations.")
-    logging_steps: float = option(1, "Steps between lines of metrics.jsonl.")
+    eval_steps: PositiveFloat | None = option(50, "Steps between evaluations.")
+    logging_steps: NonNegativeFloat = option(1, "Steps between lines of metrics.jsonl.")
     resume_from_checkpoint: str | None = option(None, "A checkpoint, or `latest`: the output folder's last, if any.")
-    ddp_find_unused_parameters: bool = field(default=True, metadata={"help": argparse.SUPPRESS})
-    ddp_broadcast_buffers: bool = field(default=False, metadata={"help": argparse.SUPPRESS})
-    logging_nan_inf_filter: bool = option(False, "Hide losses that are not finite from the log.")
 
     def __post_init__(self) -> None:
+        self.check()
+        self._choose_precision()
+        if self.load_best_model_at_end:
+            self.metric_for_best_model: str | None = self.metric_for_best_model or "accuracy"
+        # Ranks differ in their images and in their number of micro-batches.
+        if self.ddp_find_unused_parameters is False or self.ddp_broadcast_buffers:
+            raise PoliaError("ddp_find_unused_parameters must stay on, and ddp_broadcast_buffers off")
+        self.ddp_find_unused_parameters: bool = True
+        self.ddp_broadcast_buffers: bool = False
+        TrainingArguments.__post_init__(self)
+        self._check_resolved()
+        # With several GPUs in sight, Trainer would otherwise wrap the model in DataParallel.
+        self._n_gpu: int = min(self.n_gpu, 1)
+
+    def check(self) -> None:
+        super().check()
         for setting in fields(TrainingArguments):
             value = getattr(self, setting.name)
             if setting.name in _UNSUPPORTED and value != setting.default and (value or setting.default is True):
                 raise PoliaError(f"{setting.name} is not supported by polia's trainers")
-        self._check_scaling()
-        if self.train_sampling_strategy not in ("random", "sequential"):
-            raise PoliaError("train_sampling_strategy must be random or sequential")
-        self.require_above(0, "max_prompt_length", "max_completion_length", "min_pixels", "max_pixels")
-        self.require_above(0, "per_device_train_batch_size", "per_device_eval_batch_size")
-        self.require_above(0, "gradient_accumulation_steps", "num_train_epochs")
-        if not 0 <= self.eval_share <= 0.5:
-            raise PoliaError(f"eval_share must be from 0 to 0.5, not {self.eval_share}")
-        if not 0 <= self.seed < 2**32:
-            raise PoliaError(f"seed must be from 0 to 2**32 - 1, not {self.seed}")
+        for name, hint in _RANGES.items():
+            checked(name, getattr(self, name), hint)
+        if self.max_steps == 0:
+            raise PoliaError("max_steps must be above 0; leave it unset to go by num_train_epochs")
         if self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
             raise PoliaError("a schedule that follows the evaluation loss is not supported: there is no such loss")
-        if self.load_best_model_at_end:
-            self.metric_for_best_model: str | None = self.metric_for_best_model or "accuracy"
-        if (self.metric_for_best_model or "iou").removeprefix("eval_") not in ("accuracy", "iou"):
-            raise PoliaError(f"metric_for_best_model must be accuracy or iou, not {self.metric_for_best_model}")
+        launched = (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
+        if self.fsdp or self.fsdp_config or any(launched):
+            raise PoliaError("polia shards models itself: launch as for plain multi-GPU training, and set shard")
+        if self.shard:
+            self.refuse_changed("with shard", "ddp_bucket_cap_mb")
+        if self.lora_rank is None:
+            self.refuse_changed("without lora_rank", "lora_alpha", "lora_targets")
+        if not self.freeze_vision:
+            self.refuse_changed("without freeze_vision", "vision_cache_gb")
+        if self.save_strategy == "no":
+            self.refuse_changed("with save_strategy no", "save_minutes")
 
-        self._adopt_launcher_precision()
-        # The kernels run on CPU and CUDA tensors only.
-        self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()
-        if self.use_cpu and self.fp16:
-            raise PoliaError("fp16 needs a GPU")
-        if self.bf16 is None:
-            self.bf16 = not self.use_cpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
-        super().__post_init__()
-        self._check_ranks()
-        if self.lora_rank and self.reentrant_checkpointing:
-            raise PoliaError("with use_reentrant, a vision tower's adapters may get no gradient; set it to false")
-        # With several GPUs in sight, Trainer would otherwise wrap the model in DataParallel.
-        self._n_gpu: int = min(self.n_gpu, 1)
-
-    def _adopt_launcher_precision(self) -> None:
+    def _choose_precision(self) -> None:
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
         if launched in ("bf16", "fp16") and self.bf16 is None and not self.fp16:
             setattr(self, launched, True)
         if launched != "no" and not getattr(self, launched, False):
             raise PoliaError(f"accelerate's mixed_precision is {launched}, which contradicts bf16 and fp16 here")
-        if self.shard and self.fp16:
-            raise PoliaError("shard does not support fp16; use bf16")
+        # The kernels run on CPU and CUDA tensors only.
+        self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()
+        if self.fp16 and (self.use_cpu or self.shard):
+            raise PoliaError("fp16 needs a GPU, and does not work with shard; use bf16")
+        if self.bf16 is None:
+            self.bf16 = not self.use_cpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
 
-    def _check_ranks(self) -> None:
+    def _check_resolved(self) -> None:
+        """What is known only once transformers has read its own options and found the other processes."""
         if self.shard and not self.distributed:
             raise PoliaError("shard needs several processes: start them with torchrun or accelerate launch")
         if self.shard and self.optim.value not in _SHARDABLE_OPTIMIZERS:
             raise PoliaError(f"with shard, optim must be one of {', '.join(_SHARDABLE_OPTIMIZERS)}")
-        if self.distributed and self.accelerator_config.dispatch_batches:
-            raise PoliaError("dispatch_batches is not supported: each process reads its own rows")
-        if self.distributed and self.reentrant_checkpointing:
-            raise PoliaError("use_reentrant is not supported on several processes; set it to false")
-
-    def _check_scaling(self) -> None:
-        launched_with = (
-            os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")
-        )
-        if self.fsdp or self.fsdp_config or any(launched_with):
-            raise PoliaError("polia shards models itself: launch as for plain multi-GPU training, and set shard")
-        if self.shard:
-            self.refuse_changed("with shard", "ddp_bucket_cap_mb")
-        if not self.ddp_find_unused_parameters or self.ddp_broadcast_buffers:
-            raise PoliaError(
-                "ddp_find_unused_parameters must stay on and ddp_broadcast_buffers off: ranks differ in their "
-                "images and in their number of micro-batches"
-            )
-        self.require_above(0, "lora_rank", "lora_alpha", "micro_batch_tokens", "vllm_memory")
-        if self.lora_rank is None:
-            self.refuse_changed("without lora_rank", "lora_alpha", "lora_targets")
-        if not self.vllm_memory < 1:
-            raise PoliaError(f"vllm_memory is a share of the GPU, so it must be below 1, not {self.vllm_memory}")
-
-    def refuse_changed(self, reason: str, *names: str) -> None:
-        for setting in fields(self):
-            if setting.name in names and getattr(self, setting.name) != setting.default:
-                raise PoliaError(f"{setting.name} has no effect {reason}")
+        if "lomo" in self.optim.value:
+            raise PoliaError(f"{self.optim.value} is not supported: it steps within each micro-batch's backward")
+        if self.accelerator_config != type(self.accelerator_config)():
+            raise PoliaError("accelerator_config is not supported: polia loads and splits its own batches")
+        if self.reentrant_checkpointing and (self.lora_rank or self.distributed):
+            cause = "a vision tower's adapters may get no gradient" if self.lora_rank else "ranks cannot keep step"
+            raise PoliaError(f"with use_reentrant, {cause}; set it to false")
 
     def steps_per_epoch(self, rows: int) -> int:
         size = self.per_device_train_batch_size * self.world_size
@@ -180,16 +153,22 @@ class TrainingConfig(TrainingArguments, CheckedSettings):
     @property
     def eval_batch_size(self) -> int:
         """Trainer's model card and loggers ask for this, and its own fails on a size that is left unset."""
-        return self.per_device_eval_batch_size or TransformersSampler.batch_size
+        return self.per_device_eval_batch_size or 16
 
     @property
     def distributed(self) -> bool:
         return self.parallel_mode == ParallelMode.DISTRIBUTED
 
     @property
+    def checkpointing_options(self) -> dict[str, Any] | None:
+        """Of activation checkpointing, under either of transformers' names for it. None if it is off."""
+        name = "activation_checkpointing" if hasattr(self, "activation_checkpointing") else "gradient_checkpointing"
+        return dict(getattr(self, f"{name}_kwargs") or {}) if getattr(self, name) else None
+
+    @property
     def reentrant_checkpointing(self) -> bool:
         """Off by transformers' default, but on by torch's, which applies once torch is given any option."""
-        options = getattr(self, "activation_checkpointing_kwargs", None) or self.gradient_checkpointing_kwargs or {}
+        options = self.checkpointing_options or {}
         return bool(options.get("use_reentrant", options.keys() - {"every_n_layers", "offload"}))
 
     @property
@@ -200,43 +179,40 @@ class TrainingConfig(TrainingArguments, CheckedSettings):
     def compute_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
 
-    @property
-    def prompt_settings(self) -> PromptSettings:
-        return PromptSettings(**{setting.name: getattr(self, setting.name) for setting in fields(PromptSettings)})
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
 
 
 @dataclass
 class RolloutConfig(TrainingConfig):
     """For methods that learn from their own samples."""
 
-    vllm_options = ("vllm_memory", "correct_mismatch", "importance_cap", "max_sampler_gap")
+    vllm_options = ("correct_mismatch", "importance_cap", "max_sampler_gap")
 
-    group_size: int = option(8, "Rollouts per prompt.")
-    temperature: float = option(1.0, "For sampling and for the loss alike.")
-    updates_per_batch: int = option(1, "Sample the prompts of this many optimiser steps at once.")
+    group_size: Annotated[int, Field(gt=1)] = option(8, "Rollouts per prompt.")
+    temperature: PositiveFloat = option(1.0, "For sampling and for the loss alike.")
+    updates_per_batch: PositiveInt = option(1, "Sample the prompts of this many optimiser steps at once.")
     mask_truncated: bool = option(False, "Leave completions that hit the length limit out of rewards and loss.")
-    aggregation: str = option("sequence_mean", "How token losses are averaged.", Aggregation)
-    clip_low: float = option(0.2, "The probability ratio is clipped below at 1 - clip_low.")
-    clip_high: float = option(0.2, "The probability ratio is clipped above at 1 + clip_high.")
-    gradient_tolerance: float | None = option(None, "A sparse backward in the loss, with about this relative error.")
+    aggregation: Aggregation = option("sequence_mean", "How token losses are averaged.")
+    clip_low: Unbounded = option(0.2, "The probability ratio is clipped below at 1 - clip_low.")
+    clip_high: Unbounded = option(0.2, "The probability ratio is clipped above at 1 + clip_high.")
+    gradient_tolerance: Share | None = option(None, "A sparse backward in the loss, with about this relative error.")
     correct_mismatch: bool = option(True, "Weigh vLLM's tokens by the trainer's probability over the engine's.")
-    importance_cap: float = option(2.0, "That weight is cut off here.")
-    max_sampler_gap: float = option(0.25, "A larger mean gap between vLLM's and the trainer's log-probs ends the run.")
-    report_snapshots: int = option(8, "Keep two sampled groups for the report at this many steps. 0 keeps none.")
+    importance_cap: Unbounded = option(2.0, "That weight is cut off here.")
+    max_sampler_gap: Annotated[Unbounded, Field(gt=0)] = option(
+        0.25, "A larger mean gap between vLLM's and the trainer's log-probs ends the run."
+    )
+    report_snapshots: Annotated[int, Field(ge=0, le=200)] = option(  # they all go into one page
+        8, "Keep two sampled groups for the report at this many steps. 0 keeps none."
+    )
 
     learning_rate: float = option(2e-6, "The initial learning rate.")
-    gradient_accumulation_steps: int = option(2, "Batches of prompts per optimiser step.")
+    gradient_accumulation_steps: PositiveInt = option(2, "Batches of prompts per optimiser step.")
 
-    def __post_init__(self) -> None:
-        self.require_above(1, "group_size")
-        self.require_above(0, "temperature", "updates_per_batch", "max_sampler_gap")
-        if not 0 <= self.report_snapshots <= _MAX_SNAPSHOTS:
-            raise PoliaError(f"report_snapshots must be from 0 to {_MAX_SNAPSHOTS}, not {self.report_snapshots}")
-        if self.gradient_tolerance is not None and not 0 < self.gradient_tolerance < 1:
-            raise PoliaError(f"gradient_tolerance must be above 0 and below 1, not {self.gradient_tolerance}")
+    def check(self) -> None:
+        super().check()
         if not self.correct_mismatch:
             self.refuse_changed("with correct_mismatch off", "importance_cap")
-        super().__post_init__()
 
     @property
     def steps_per_batch(self) -> int:
@@ -245,8 +221,6 @@ class RolloutConfig(TrainingConfig):
     def build_objective(self, kind: Any) -> Any:
         """One of the kernels' objectives, from the settings that bear its fields' names."""
         try:
-            return kind(
-                **{setting.name: getattr(self, setting.name) for setting in fields(kind) if hasattr(self, setting.name)}
-            )
+            return kind(**{x.name: getattr(self, x.name) for x in fields(kind) if hasattr(self, x.name)})
         except ValueError as error:
             raise PoliaError(str(error)) from None

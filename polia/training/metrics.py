@@ -1,9 +1,8 @@
 """Collects metrics between log lines, writes them to `metrics.jsonl`, and shows the main ones."""
 
-import json
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,8 @@ import torch
 from accelerate.utils import gather_object
 from transformers import ProgressCallback, TrainerCallback
 
-from .run_folder import METRICS_FILE
+from ..files import append_lines, write_lines
+from ..run_folder import METRICS_FILE
 
 _SHOWN = ("loss", "reward", "reverse_kl", "accuracy", "iou")
 
@@ -22,51 +22,51 @@ class Meter:
     """Weighted means of whatever was recorded since the last `take`."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
-        self._seconds: dict[str, float] = defaultdict(float)
-        self._started: dict[str, float] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        self._sums: dict[str, tuple[Any, Any]] = defaultdict(lambda: (0.0, 0.0))  # of value x weight, and of weight
+        self._counts, self._seconds = Counter[str](), defaultdict[str, float](float)
+        self._phases: list[str] = []
 
     def add(self, name: str, value: torch.Tensor | float, weight: torch.Tensor | float = 1.0) -> None:
-        self._entries[name].append((value, weight))
+        total, weights = self._sums[name]
+        self._sums[name] = total + value * weight, weights + weight
 
     def add_all(self, metrics: Mapping[str, Iterable[float]]) -> None:
         """NaN is a value that is missing."""
         for name, values in metrics.items():
-            self._entries[name] += [(value, 1.0) for value in values if not math.isnan(value)]
+            if known := [value for value in values if not math.isnan(value)]:
+                self.add(name, sum(known) / len(known), len(known))
 
-    def start(self, phase: str) -> None:
-        self._started[phase] = _now()
-
-    def stop(self, phase: str) -> None:
-        self._seconds[phase] += _now() - self._started.pop(phase)
+    def count(self, name: str, number: int) -> None:
+        """For a metric that is summed, and logged only if it is not 0."""
+        self._counts[name] += number
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        self.start(phase)
+        self._phases.append(phase)
+        start = _now()
         yield
-        self.stop(phase)
+        self._seconds[self._phases.pop()] += _now() - start
 
     @property
     def phase(self) -> str | None:
         """The innermost that has not ended: after an error, the one that it came from."""
-        return next(reversed(self._started), None)
+        return next(reversed(self._phases), None)
 
     def take(self, steps: int = 1) -> dict[str, float]:
         """The means over all ranks, and each phase's seconds per step on its slowest. Every rank must call this."""
-        own = {
-            name: (float(sum(value * weight for value, weight in entries)), float(sum(weight for _, weight in entries)))
-            for name, entries in self._entries.items()
-        }
-        sums, times = zip(*gather_object([(own, dict(self._seconds))]), strict=True)
-        means = {}
+        own = {name: (float(total), float(weights)) for name, (total, weights) in self._sums.items()}
+        sums, counts, times = zip(*gather_object([(own, self._counts, dict(self._seconds))]), strict=True)
+        means: dict[str, float] = dict(sum(counts, Counter()))
         for name in (name for rank in sums for name in rank):
             totals, weights = zip(*(rank[name] for rank in sums if name in rank), strict=True)
             if sum(weights):
                 means[name] = sum(totals) / sum(weights)
         for phase in (phase for rank in times for phase in rank):
             means[f"seconds/{phase}"] = max(rank.get(phase, 0.0) for rank in times) / steps
-        self._entries.clear()
-        self._seconds.clear()
+        self.clear()
         return means
 
 
@@ -81,23 +81,18 @@ class MetricsFile(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # On a resume this drops the lines of steps that came after the checkpoint.
-        self._write(args, state.log_history, "w")
+        if args.should_save:
+            write_lines(Path(args.output_dir) / METRICS_FILE, map(_line, state.log_history))
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.max_steps > 0:  # an evaluation before any training belongs to no run
-            self._write(args, state.log_history[-1:], "a")
+        if args.should_save and state.max_steps > 0:  # an evaluation before any training belongs to no run
+            append_lines(Path(args.output_dir) / METRICS_FILE, [_line(state.log_history[-1])])
 
-    @staticmethod
-    def _write(args: Any, entries: list[dict[str, float]], mode: str) -> None:
-        if not args.should_save:
-            return
-        with (Path(args.output_dir) / METRICS_FILE).open(mode, encoding="utf-8") as file:
-            for entry in entries:
-                # JSON has no NaN or infinity.
-                broken = [
-                    name for name, value in entry.items() if isinstance(value, float) and not math.isfinite(value)
-                ]
-                file.write(json.dumps({"step": entry["step"]} | entry | dict.fromkeys(broken)) + "\n")
+
+def _line(entry: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    broken = [name for name, value in entry.items() if isinstance(value, float) and not math.isfinite(value)]
+    return {"step": entry["step"]} | entry | dict.fromkeys(broken)
 
 
 class Progress(ProgressCallback):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from polia_kernels import Spans
 
-from ..replay.tree import Segment, leaf_paths
+from ..segments import Segment, leaf_paths
 
 Completions = Sequence[Sequence[Sequence[int]]]  # by prompt, then by rollout, the token ids
 

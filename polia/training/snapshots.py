@@ -12,11 +12,11 @@ from typing import Any
 from PIL import Image
 from transformers import TrainerCallback
 
-from ..data.images import load_image
-from ..data.rows import Box, Row
+from ..data.rows import Box
+from ..models.prompts import Prompt
 from ..models.vocabulary import Vocabulary
 from ..report.samples import Corners, Group, Picture, Sample, snapshot_files, write_snapshot
-from ..scoring.reading import Rollout
+from ..rollout.reading import Rollout
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,8 @@ class Snapshots(TrainerCallback):
         folder = Path(self._args.output_dir)
         try:
             self._groups += islice(groups, _GROUPS_PER_SNAPSHOT - len(self._groups))
-            write_snapshot(folder, step, self._groups)
+            if self._groups:
+                write_snapshot(folder, step, self._groups)
             _thin_out(snapshot_files(folder), self._args.report_snapshots)
         except Exception as error:  # no picture is worth a run
             logger.warning("The groups of step %d were not recorded for the report (%r).", step, error)
@@ -79,13 +80,13 @@ def make_picture(caption: str, image: Image.Image, true_boxes: Sequence[Box] = (
     return Picture(caption, *image.size, encoding, base64.b64encode(encoded.getvalue()).decode(), boxes)
 
 
-def row_pictures(row: Row) -> list[Picture]:
-    captions = (
-        ["Image"] if len(row.images) == 1 else [f"Image {n + 1} of {len(row.images)}" for n in range(_IMAGES_PER_ROW)]
-    )
+def prompt_pictures(prompt: Prompt) -> list[Picture]:
+    count = len(prompt.images)
     return [
-        make_picture(caption, load_image(source), () if index else row.boxes)
-        for index, (caption, source) in enumerate(zip(captions, row.images, strict=False))
+        make_picture(
+            f"Image {index + 1} of {count}" if count > 1 else "Image", image, () if index else prompt.row.boxes
+        )
+        for index, image in enumerate(prompt.images[:_IMAGES_PER_ROW])
     ]
 
 

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import tarfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,12 +18,11 @@ from polia.models.loading import load_model
 from polia.models.prompts import DEFAULT_INSTRUCTION
 from polia.models.vocabulary import excluded_ids
 from polia.rollout.transformers_backend import TransformersRollout
-from tests import tiny
-from tests.evaluation.conftest import SAID, read_lines, write_rows
+from tests import ROOT, tiny
+from tests.evaluation.parrot import SAID, read_lines, write_rows
 from tests.judge_server import KEY, judge_server
 from vzero import VZeroConfig, VZeroTrainer
 
-ROOT = Path(__file__).parents[2]
 ROWS = [
     {"answer": "B", "boxes": [[0, 0, 100, 30]], "category": "easy"},
     {"answer": "blue", "question": "Colour?\nA. red\nB. blue", "category": "easy"},

@@ -1,21 +1,21 @@
 import json
-from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from polia import PoliaError, load_rows
+from polia.evaluation.config import DecodingConfig
 from polia.rollout.transformers_backend import TransformersRollout
-from polia.training.arguments import parse_settings
-from tests import tiny
+from polia.settings.parser import parse_settings
+from tests import ROOT, tiny
 from tests.trainers import logged
 from vzero import VZeroConfig, VZeroTrainer
 from vzero.cli import main
 from vzero.commands import TrainInputs
 from vzero.demo import distil, unlabelled_rows, warm_up
-from vzero.prepare import PrepareConfig, propose_boxes
+from vzero.prepare import propose_boxes
 
-RECIPES = Path(__file__).parents[2] / "recipes"
+RECIPES = ROOT / "recipes"
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_prepare_resumes_after_a_stop(tmp_path, grounder, data, monkeypatch):
         propose_boxes(
             grounder,
             data,
-            PrepareConfig(str(tmp_path / name), **{"max_completion_length": 2, "batch_size": 2} | changes),
+            DecodingConfig(str(tmp_path / name), **{"max_completion_length": 2, "batch_size": 2} | changes),
         )
 
     prepare("whole")
@@ -121,7 +121,7 @@ def test_prepare_accounts_for_every_row_and_writes_only_what_trains(tmp_path, gr
         row | {"positive_crop": tiny.noise(8, 8)},
         row | {"positive_crop": "gone.png"},
     ]
-    config = PrepareConfig(str(tmp_path / "ready"), max_completion_length=2, skip_bad_rows=True)
+    config = DecodingConfig(str(tmp_path / "ready"), max_completion_length=2, skip_bad_rows=True)
     propose_boxes(grounder, rows, config)
     assert "JSON cannot hold thumbnail" in caplog.text
     assert "row 3: image gone.png does not exist" in (tmp_path / "ready" / "ungrounded.jsonl").read_text()
@@ -138,7 +138,7 @@ def test_prepare_accounts_for_every_row_and_writes_only_what_trains(tmp_path, gr
 def test_prepare_does_not_overwrite_a_file_that_it_did_not_write(grounder, data):
     data = data.rename(data.with_name("train.jsonl"))
     with pytest.raises(PoliaError, match="already holds other files"):
-        propose_boxes(grounder, data, PrepareConfig(str(data.parent)))
+        propose_boxes(grounder, data, DecodingConfig(str(data.parent)))
 
 
 @pytest.mark.parametrize("command", ["train", "prepare", "demo"])
@@ -155,7 +155,7 @@ def test_vzero_raises_full_image_accuracy(tmp_path):
 
 
 def test_prepare_takes_up_a_folder_that_recorded_less_about_the_model(tmp_path, grounder, data):
-    config = PrepareConfig(str(tmp_path / "ready"), max_completion_length=2)
+    config = DecodingConfig(str(tmp_path / "ready"), max_completion_length=2)
     propose_boxes(grounder, data, config)
     progress = tmp_path / "ready" / "progress.jsonl"
     job = json.loads(progress.read_text().splitlines()[0])

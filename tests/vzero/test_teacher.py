@@ -2,25 +2,14 @@ import pytest
 import torch
 
 from polia import Row
-from polia.replay.tree import Segment
 from tests import tiny
-from vzero.teacher import AFTER_CROP, BEFORE_CROP, Teacher
-
-
-def whole_prompt(processor, row, crop):
-    """The teacher's prompt, written out and processed in one piece."""
-    parts = [*[{"type": "image"}] * len(row.images), {"type": "text", "text": f"{row.question}\nLook.{BEFORE_CROP}"}]
-    parts += [{"type": "image"}, {"type": "text", "text": AFTER_CROP}]
-    text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
-    inputs = processor(text=[text], images=[[*row.images, crop]], return_tensors="pt")
-    return Segment(
-        inputs["input_ids"][0], {name: x for name, x in inputs.items() if name.startswith(("pixel", "image"))}
-    )
+from tests.vzero.trainers import whole_prompt
+from vzero.teacher import Teacher
 
 
 @pytest.mark.parametrize("family", tiny.PACKED + tiny.PLAIN)
 def test_both_views_equal_separate_plain_forwards(family, device):
-    model, processor = tiny.make_model(family, device)
+    model, processor = tiny.patched_model(family, device)
     plain, _ = tiny.make_model(family, device)
     teacher = Teacher(model, tiny.make_encoder(model, processor), (250, 251))
     rows = [Row("What is small?", (tiny.noise(120, 70),)), Row("Two?", (tiny.noise(64, 64), tiny.noise(70, 90)))]
@@ -30,7 +19,8 @@ def test_both_views_equal_separate_plain_forwards(family, device):
     model.get_decoder().register_forward_pre_hook(lambda *_: forwards.append(1))
 
     trees = [
-        teacher.prompt(row, views).followed_by(group) for row, views, group in zip(rows, crops, groups, strict=True)
+        teacher.prompt(teacher.encoder.encode(row), views).followed_by(group)
+        for row, views, group in zip(rows, crops, groups, strict=True)
     ]
     logprobs, hidden = teacher.score(trees)
     assert len(forwards) == (1 if family in tiny.PACKED else 4)

@@ -1,6 +1,5 @@
 """Reads our own section of verl's configuration, and refuses verl's options where they would be ignored."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -14,13 +13,13 @@ Settings = TypeVar("Settings", bound=Any)
 
 def read_section(config: Any, section: str, kind: type[Settings]) -> Settings:
     """The dataclass `kind`, from overrides such as `+polia.omega=0.5`."""
-    given, defaults = dict(config.get(section) or {}), {field.name: field.default for field in fields(kind)}
-    for name, value in given.items():
-        if name not in defaults:
-            raise PoliaError(f"{section}.{name} is not an option under verl; there are {', '.join(defaults)}")
-        if isinstance(defaults[name], float) and not (type(value) in (int, float) and math.isfinite(value)):
-            raise PoliaError(f"{section}.{name} must be a finite number, not {value!r}")
-    return kind(**given)
+    given, names = dict(config.get(section) or {}), [field.name for field in fields(kind)]
+    if unknown := given.keys() - names:
+        raise PoliaError(f"{section}.{min(unknown)} is not an option under verl; there are {', '.join(names)}")
+    try:
+        return kind(**given)
+    except PoliaError as error:
+        raise PoliaError(f"{section}.{error}") from None
 
 
 def require(config: Any, reason: str, values: Mapping[str, Any]) -> None:

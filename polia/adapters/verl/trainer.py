@@ -10,12 +10,12 @@ from tensordict import TensorDict
 from verl.trainer.ppo.v1.trainer_base import register_trainer
 
 from ...errors import PoliaError
-from ...method.advantages import compute_advantages
+from ...method.advantages import AdvantageSettings, compute_advantages
 from ...models.families import BoxFrame
 from ...models.prompts import Prompt, PromptSettings, frame_size
 from ...models.vocabulary import Vocabulary
-from ...replay.tree import Segment
-from ...scoring.reading import Rollout, read_written
+from ...rollout.reading import Rollout, read_written
+from ...segments import Segment
 from .samples import read_sample
 from .settings import read_section, require
 from .steps import GroupTrainer, means
@@ -24,15 +24,8 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class PoliaSettings:
-    omega: float = 1.0
-    extrinsic_weight: float = 1.0
-    unmatched_penalty: float = 0.0
+class PoliaSettings(AdvantageSettings):
     box_frame: BoxFrame | None = None
-
-    def __post_init__(self) -> None:
-        if not (self.omega or self.extrinsic_weight or self.unmatched_penalty):
-            raise PoliaError("polia.omega and polia.extrinsic_weight are both 0, so there is nothing to learn from")
 
 
 @register_trainer("polia")

@@ -1,0 +1,40 @@
+"""The flags that name a model and its rows."""
+
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
+
+from ..errors import PoliaError
+from ..settings import option
+from .sources import Rows, load_rows
+
+
+@dataclass
+class Sources:
+    model: str = field(metadata={"help": "A hub id or a folder."})
+    data: list[str] = field(metadata={"help": "Rows: .jsonl, .json, .csv, .tsv or .parquet files, or hub ids."})
+    image_root: list[str] | None = option(None, "Where image paths start: one folder, or one per data file.")
+
+    def rows(self) -> Rows:
+        return _load_all(self.data, self.image_root, "image_root")
+
+
+@dataclass
+class Inputs(Sources):
+    eval_data: list[str] | None = option(None, "Held-out rows. Without them, see eval_share.")
+    eval_image_root: list[str] | None = option(None, "Like image_root, for eval_data. By default its files' folders.")
+
+    def eval_rows(self) -> Rows | None:
+        if self.eval_image_root and not self.eval_data:
+            raise PoliaError("eval_image_root needs eval_data")
+        return _load_all(self.eval_data, self.eval_image_root, "eval_image_root") if self.eval_data else None
+
+
+def _load_all(sources: list[str], roots: list[str] | None, name: str) -> Rows:
+    return reduce(add, load_each(sources, roots, name))
+
+
+def load_each(sources: list[str], roots: list[str] | None, name: str) -> list[Rows]:
+    if roots and len(roots) not in (1, len(sources)):
+        raise PoliaError(f"{name} needs one folder, or one for each of the {len(sources)} data files")
+    return [load_rows(source, image_root=roots[i % len(roots)] if roots else None) for i, source in enumerate(sources)]

@@ -1,0 +1,106 @@
+"""POLIA: GRPO, plus an advantage per object on the tokens of each bounding box."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from polia_kernels import LossOutput, Spans, linear_policy_loss
+
+from ..data.images import Size
+from ..data.rows import Row
+from ..data.sources import RowSource
+from ..errors import PoliaError
+from ..models.adapters import adapters_off
+from ..models.loading import frozen_copy
+from ..report.samples import Group
+from ..rollout.sampler import Sampler
+from ..training.batches import Batch, add_logprobs
+from ..training.method import AuxModel, Method
+from ..training.trainer import Trainer
+from .advantages import compute_advantages
+from .config import PoliaConfig
+from .rewards import BUILT_IN_REWARDS, Reward, WeightedRewards
+from .shown import SignalWatch, shown_groups
+
+
+class Polia(Method):
+    def __init__(self, args: PoliaConfig, rewards: Sequence[Reward]) -> None:
+        super().__init__(args)
+        self._rewards, self._objective = WeightedRewards(rewards, args.reward_weights), args.objective()
+        self.settings["rewards"] = list(self._rewards.terms)
+        self.aux_phase = "reference" if args.kl_coef and args.kl_target == "reference" else None
+
+    def check_row(self, row: Row, sizes: list[Size]) -> None:
+        if row.answer is None and self._rewards.needs_answers:
+            raise PoliaError("missing field 'answer', which the answer reward needs")
+
+    def make_aux_models(self, policy: PreTrainedModel, sampler: Sampler) -> dict[str, AuxModel]:
+        # With LoRA the reference is the policy, with its adapters off.
+        copies = self.aux_phase and not self.args.lora_rank
+        self.reference = frozen_copy(policy, self.args.compute_dtype) if copies else policy
+        return {"reference model": AuxModel(self.reference)} if copies else {}
+
+    def reward(self, batches: list[Batch]) -> None:
+        if not (rollouts := [rollout for batch in batches for rollout in batch.rollouts]):
+            return
+        totals, terms = self._rewards([x.text for x in rollouts], [x.prompt.row for x in rollouts])
+        metrics = {f"reward/{name}": scores for name, scores in terms.items()}
+        metrics |= {"reward": totals, "missing_reward_share": list(map(math.isnan, totals))}
+        own = slice(0)
+        for batch in batches:
+            own = slice(own.stop, own.stop + len(batch.rollouts))
+            pairs = zip(batch.rollouts, totals[own], strict=True)
+            rewards = [math.nan if batch.is_masked(rollout) else total for rollout, total in pairs]
+            advantages = compute_advantages(batch.groups, rewards, self.args)
+            per_rollout, spans, device = advantages.per_rollout, advantages.spans, batch.mask.device
+            batch.scores = {"advantages": per_rollout.to(device), "spans": Spans(*(x.to(device) for x in spans))}
+            if not self.args.kl_coef:
+                batch.has_gradient = (per_rollout != 0).index_fill_(0, spans.row, True).tolist()
+            batch.metrics = {name: values[own] for name, values in metrics.items()} | advantages.metrics
+            batch.notes = rewards, advantages
+
+    def score(self, batches: list[Batch]) -> None:
+        with adapters_off(self.reference) if self.args.lora_rank else nullcontext():
+            add_logprobs("ref_logprobs", self.args, self.reference, batches)
+
+    def shown_groups(self, batch: Batch) -> Iterator[Group]:
+        return shown_groups(batch, self.encoder.vocabulary)
+
+    def loss(self, hidden: Tensor, arguments: dict[str, Any]) -> LossOutput:
+        objective, tolerance = self._objective, self.args.gradient_tolerance
+        if objective.kl_target == "old" and "old_logprobs" not in arguments:
+            # On a batch's first update the old policy is the current one, so the term and its gradient are 0.
+            objective = replace(objective, kl_coef=0.0, kl_target="reference")
+        return linear_policy_loss(hidden, **arguments, objective=objective, gradient_tolerance=tolerance)
+
+
+class PoliaTrainer(Trainer):
+    """Trains a vision-language model with POLIA.
+
+    Args:
+        model: a hub id, a folder, or a loaded image-text model, which is converted to fp32 in place.
+        args: the settings.
+        train_dataset: anything that `load_rows` takes.
+        eval_dataset: likewise. By default a share of the training rows is held out.
+        rewards: functions of `(completions, rows)`. By default the answer and format rewards.
+        options: `processing_class`, `callbacks` and `optimizers`, as in `transformers.Trainer`.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | PreTrainedModel,
+        args: PoliaConfig,
+        train_dataset: RowSource,
+        eval_dataset: RowSource | None = None,
+        *,
+        rewards: Sequence[Reward] = tuple(BUILT_IN_REWARDS.values()),
+        **options: Any,
+    ) -> None:
+        super().__init__(model, Polia(args, rewards), train_dataset, eval_dataset, **options)
+        self.add_callback(SignalWatch())

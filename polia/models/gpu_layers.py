@@ -1,0 +1,91 @@
+"""Faster forwards for the layers that waste most of a GPU's time under autocast.
+
+On a CPU, or without autocast, each calls the layer's own forward.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers import PreTrainedModel
+
+from .flash import Lengths, can_flash, flash
+
+# By class: the name of its epsilon, and what it adds to its weight.
+_NORMS = {
+    "LlamaRMSNorm": ("variance_epsilon", 0.0),
+    "Qwen2_5_VLRMSNorm": ("variance_epsilon", 0.0),
+    "Qwen3VLTextRMSNorm": ("variance_epsilon", 0.0),
+    "Qwen3_5RMSNorm": ("eps", 1.0),
+    "Qwen3_5RMSNormGated": ("variance_epsilon", 0.0),
+}
+_TOWER_ATTENTIONS = {"Qwen2_5_VLVisionAttention", "Qwen3VLVisionAttention", "Qwen3_5VisionAttention"}
+
+
+def speed_up_layers(model: PreTrainedModel) -> None:
+    batch_tower_windows(model)
+    # Not the last norm, whose output is the caller's and keeps its precision.
+    for layer in (*model.get_encoder(modality="image").modules(), *model.get_decoder().layers.modules()):
+        if type(layer).__name__ in _NORMS:
+            _replace_forward(layer, _normalize)
+        elif type(layer) is nn.Conv3d and layer.groups == 1 and not any(layer.padding):
+            _replace_forward(layer, _embed_patches)
+
+
+def batch_tower_windows(model: PreTrainedModel) -> None:
+    for layer in model.get_encoder(modality="image").modules():
+        if type(layer).__name__ in _TOWER_ATTENTIONS and layer.config._attn_implementation == "sdpa":
+            _replace_forward(layer, _attend_within_windows)
+
+
+def _replace_forward(layer: nn.Module, forward: Callable[..., Tensor]) -> None:
+    """Unless it has been replaced already, here or by another library."""
+    vars(layer).setdefault("forward", partial(forward, layer))
+
+
+def _applies_to(inputs: Tensor) -> bool:
+    return inputs.is_cuda and torch.is_autocast_enabled("cuda")
+
+
+def _normalize(layer: Any, inputs: Tensor, *gate: Tensor) -> Tensor:
+    """One kernel for eight, and a half-precision result: each projection that reads it would round it anyway."""
+    if not _applies_to(inputs):
+        return type(layer).forward(layer, inputs, *gate)
+    from polia_kernels.rms_norm import rms_norm
+
+    eps_name, offset = _NORMS[type(layer).__name__]
+    dtype = torch.get_autocast_dtype(inputs.device.type)
+    return rms_norm(
+        inputs, layer.weight, gate[0] if gate else None, eps=getattr(layer, eps_name), offset=offset, dtype=dtype
+    )
+
+
+def _embed_patches(layer: nn.Conv3d, patches: Tensor) -> Tensor:
+    """A convolution whose kernel covers its input is a GEMM, and that needs no plan for each new shape."""
+    if not _applies_to(patches) or patches.shape[2:] != layer.kernel_size:
+        return nn.Conv3d.forward(layer, patches)
+    return linear(patches.flatten(1), layer.weight.flatten(1), layer.bias)[..., None, None, None]
+
+
+def _attend_within_windows(
+    layer: Any, patches: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], **options: Any
+) -> Tensor:
+    """One kernel for all windows. With SDPA, a Qwen tower waits for the GPU in each layer and then loops over them."""
+    if _applies_to(patches) and not layer.attention_dropout:
+        query, key, value = layer.qkv(patches).unflatten(1, (3, layer.num_heads, -1)).unbind(1)
+        if can_flash(*[value.transpose(0, 1)[None]] * 3):
+            rotate = import_module(type(layer).__module__).apply_rotary_pos_emb_vision
+            query, key = rotate(query, key, *position_embeddings)
+            windows = _windows(cu_seqlens)
+            return layer.proj(flash(query, key, value, windows, windows, layer.scaling, causal=False).flatten(1))
+    return type(layer).forward(layer, patches, cu_seqlens, position_embeddings=position_embeddings, **options)
+
+
+@lru_cache(maxsize=2)
+def _windows(bounds: Tensor) -> Lengths:
+    """Cached by the tensor's identity, since reading it waits for the GPU. A tower has at most two for all layers."""
+    return Lengths(bounds.int(), int(bounds.diff().max()))

@@ -1,0 +1,107 @@
+"""A run's output folder: its files' names, its record, and checkpoints that appear and disappear whole."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from .errors import PoliaError
+from .files import STAGING, flush, refuse_newer_format, write_whole
+
+# A folder or checkpoint with no RUN_FILE has the same layout, and no record to check.
+FORMAT = 1
+RUN_FILE = "run.json"
+METRICS_FILE = "metrics.jsonl"
+# These tell of the training rows. Trainer's uploads to the hub leave out names that start with "_".
+REPORT_FILE = "_report.html"
+SAMPLES_FOLDER = "_samples"
+ROWS_FILE = "_rows.json"
+MODEL_MARKERS = ("config.json", "adapter_config.json")
+# What else saving a model and its processor may write or delete.
+_MODEL_FILES = re.compile(
+    r"(tokenizer(_config)?|(generation|processor|(video_)?preprocessor)_config|vocab|polia|\w+_tokens(_map)?)\.json"
+    r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.\w+|additional_chat_templates"
+    r"|tokenizer\.model|merges\.txt|training_args\.bin"
+)
+_REPLACED = "replaced-"
+
+
+def holds_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in MODEL_MARKERS)
+
+
+def refuse_used_folder(folder: Path) -> None:
+    if folder.is_file():
+        raise PoliaError(f"output_dir {folder} is a file")
+    log = folder / METRICS_FILE
+    if (log.is_file() and log.stat().st_size) or holds_model(folder) or any(folder.glob("checkpoint-*")):
+        raise PoliaError(f"{folder} already holds a run or a model; choose another output_dir, or resume that run")
+    if read_record(folder) is None:  # with one, the folder is that of a run which ended before its first step
+        for path in folder.glob("*"):
+            if _MODEL_FILES.fullmatch(path.name) or path.name in (REPORT_FILE, SAMPLES_FOLDER, ROWS_FILE):
+                raise PoliaError(f"{path} would be overwritten; move it, or choose another output_dir")
+
+
+def write_record(folder: Path, record: Mapping[str, Any]) -> None:
+    write_whole(folder / RUN_FILE, json.dumps({"format": FORMAT, **record}, indent=2, default=str) + "\n")
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    if not (folder / RUN_FILE).is_file():
+        return None
+    try:
+        record = json.loads((folder / RUN_FILE).read_text(encoding="utf-8"))
+        refuse_newer_format(folder, int(record["format"]), FORMAT)
+        record["method"]
+    except PoliaError:
+        raise
+    except (ValueError, KeyError, TypeError):
+        raise PoliaError(f"{folder / RUN_FILE} is damaged, or was not written by polia") from None
+    return record
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """From the earliest to the latest."""
+    return sorted((path for path in folder.glob("*") if re.fullmatch(r"checkpoint-\d+", path.name)), key=_step)
+
+
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
+
+
+def publish(checkpoint: Path) -> None:
+    """Moves the staged checkpoint of this name into place, once it is on the disk."""
+    drafts = checkpoint.parent / STAGING
+    draft = drafts / checkpoint.name
+    flush(*draft.rglob("*"), draft)
+    # After a resume from an earlier checkpoint, the later ones belong to a path that the run has left.
+    set_aside([path for path in checkpoints(checkpoint.parent) if _step(path) > _step(checkpoint)])
+    if checkpoint.exists():
+        checkpoint.rename(drafts / f"{_REPLACED}{checkpoint.name}")
+    draft.rename(checkpoint)
+    flush(checkpoint.parent)
+    shutil.rmtree(drafts)
+
+
+def clear_staging(folder: Path) -> None:
+    """Drops half-written checkpoints, and puts back one that was being replaced."""
+    for old in (folder / STAGING).glob(f"{_REPLACED}*"):
+        if not (home := folder / old.name.removeprefix(_REPLACED)).exists():
+            old.rename(home)
+    shutil.rmtree(folder / STAGING, ignore_errors=True)
+
+
+def set_aside(paths: list[Path]) -> None:
+    if paths:
+        aside = Path(tempfile.mkdtemp(prefix="superseded-", dir=paths[0].parent))
+        for path in paths:
+            path.rename(aside / path.name)
+
+
+def remove(old_checkpoints: Iterable[Path]) -> None:
+    for checkpoint in old_checkpoints:
+        # Moved first, so that half a checkpoint is never seen.
+        shutil.rmtree(checkpoint.rename(checkpoint.parent / STAGING))

@@ -1,0 +1,57 @@
+"""Declares a setting once: its type and range, its default, and its help as a command-line flag."""
+
+import inspect
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any, cast, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from ..errors import PoliaError
+
+_WORDING = {"Input should": "must", "greater than or equal to": "at least", "less than or equal to": "at most"}
+_WORDING |= {"greater than": "above", "less than": "below", "be '": "be one of '", "a valid": "a"}
+
+
+def option(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class Settings:
+    """Checks each field that a subclass declares against its annotation. `check` adds the rules between fields."""
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    def check(self) -> None:
+        for name, hint in _declared(cast(Any, type(self))).items():
+            setattr(self, name, checked(name, getattr(self, name), hint))
+
+    def refuse_changed(self, reason: str, *names: str) -> None:
+        for setting in fields(self):
+            if setting.name in names and getattr(self, setting.name) != setting.default:
+                raise PoliaError(f"{setting.name} has no effect {reason}")
+
+
+def checked(name: str, value: Any, hint: Any) -> Any:
+    try:
+        return _adapter(hint).validate_python(value)
+    except ValidationError as error:
+        rule = error.errors()[0]["msg"].partition(", unable")[0]
+        for theirs, ours in _WORDING.items():
+            rule = rule.replace(theirs, ours)
+        raise PoliaError(f"{name} {rule}, not {value!r:.60}") from None
+
+
+@cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
+
+
+@cache
+def _declared(kind: type) -> dict[str, Any]:
+    """Text is left out, since a path or an enum may stand for it."""
+    own = {name for base in kind.__mro__ if issubclass(base, Settings) for name in inspect.get_annotations(base)}
+    hints = get_type_hints(kind, include_extras=True)
+    return {x.name: hints[x.name] for x in fields(kind) if x.name in own and hints[x.name] not in (str, str | None)}

@@ -1,0 +1,87 @@
+"""What a run says of itself in `run.json`, where it starts from, and what a resume may change."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer import TRAINER_STATE_NAME
+
+from .. import run_folder
+from ..data.fingerprint import digest
+from ..errors import PoliaError
+from ..files import read_text, write_whole
+from ..models.loading import load_config
+from ..models.prompts import PromptSettings
+from .method import Method
+from .rows import CheckedRows
+
+logger = logging.getLogger(__name__)
+
+# Under others of these, the same completion would mean something else.
+_MEANING = ("instruction", "thinking", "box_frame")
+_INCIDENTAL = ("output_dir", "resume_from_checkpoint", "run_name", "local_rank", "logging_dir", "disable_tqdm")
+
+
+class RunRecord:
+    def __init__(self, rows: CheckedRows, method: Method, resume: str | Path | bool | None) -> None:
+        """Finds the `checkpoint` to start from, if any. Raises if the folder or the checkpoint is another run's."""
+        args = method.args
+        folder, latest = Path(args.output_dir), str(resume).lower() in ("latest", "true")
+        if latest:
+            self.checkpoint = next(reversed(run_folder.checkpoints(folder)), None)
+        else:
+            self.checkpoint = Path(str(resume)) if resume and str(resume).lower() != "false" else None
+        if self.checkpoint and not (self.checkpoint / TRAINER_STATE_NAME).is_file():
+            raise PoliaError(f"{self.checkpoint} is not a checkpoint: it has no {TRAINER_STATE_NAME}")
+        log = folder / run_folder.METRICS_FILE
+        has_begun = log.is_file() and log.stat().st_size and run_folder.read_record(folder)
+        # This run, killed before its first checkpoint.
+        self.restarts = bool(latest and not self.checkpoint and has_begun and not run_folder.holds_model(folder))
+        if not (self.restarts or (self.checkpoint and self.checkpoint.resolve().parent == folder.resolve())):
+            run_folder.refuse_used_folder(folder)
+
+        source = folder if self.restarts else self.checkpoint
+        saved, saved_rows = (source and run_folder.read_record(source)) or {}, source and _read_rows(source)
+        self._rows = rows.identify(saved_rows or None)
+        self.identity = {
+            "method": args.method,
+            "rows": len(rows.kept),
+            "row digest": digest(self._rows["fingerprints"]),
+            "prompts per step": args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
+            **{name: getattr(args, name) for name in ("seed", "data_seed", "train_sampling_strategy")},
+        }
+        settings = args.to_dict() | vars(method.encoder.settings) | method.settings
+        self.settings = json.loads(json.dumps({x: settings[x] for x in settings if x not in _INCIDENTAL}, default=str))
+
+        own = self.identity | ({"row digest": rows.digest_by_names()} if saved and not saved_rows else {})
+        refused = _differences(saved, own)
+        if self.checkpoint and not refused:  # its model has these, whichever release wrote it
+            trained = PromptSettings().completed_for(load_config(self.checkpoint), args.method_prompt)
+            refused = _differences(vars(trained), {name: self.settings[name] for name in _MEANING})
+        if refused:
+            raise PoliaError(
+                f"{source} holds another run ({'; '.join(refused)}). Resume with the first command's settings, or "
+                "start a new run in another output_dir, with a checkpoint as its model"
+            )
+        self.changes = saved.get("changes", []) if self.checkpoint else []
+        if self.checkpoint and (changed := _differences(saved.get("settings", {}), self.settings)):
+            self.changes.append(f"Resumed from {self.checkpoint.name} with other settings: {'; '.join(changed)}.")
+            logger.warning("%s", self.changes[-1])
+
+    def write(self, folder: Path, **more: Any) -> None:
+        run_folder.write_record(folder, self.identity | more | {"changes": self.changes, "settings": self.settings})
+        if "stopped" not in more:
+            write_whole(folder / run_folder.ROWS_FILE, json.dumps(self._rows, separators=(",", ":")))
+
+
+def _read_rows(folder: Path) -> dict[str, Any] | None:
+    path = folder / run_folder.ROWS_FILE
+    try:
+        return json.loads(read_text(path)) if path.is_file() else None
+    except json.JSONDecodeError:
+        raise PoliaError(f"{path} is damaged") from None
+
+
+def _differences(saved: dict[str, Any], own: dict[str, Any]) -> list[str]:
+    return [f"{name} was {saved[name]!r}, now {now!r}" for name, now in own.items() if saved.get(name, now) != now]

@@ -1,0 +1,93 @@
+"""A run's rows: checked, split, recognised again on a resume, and loaded in the face of images that go bad."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..data.fingerprint import digest, row_fingerprint
+from ..data.images import Size
+from ..data.rows import Row
+from ..data.screening import hold_out, screen
+from ..data.sources import Rows
+from ..errors import PoliaError
+from ..models.prompts import Prompt, PromptEncoder
+from .config import TrainingConfig
+
+logger = logging.getLogger(__name__)
+
+_ROWS_IN_DIGEST = 256
+
+
+class CheckedRows:
+    """A row keeps its index in `source`, whatever becomes of the others."""
+
+    def __init__(
+        self,
+        source: Rows,
+        encoder: PromptEncoder,
+        args: TrainingConfig,
+        check: Callable[[Row, list[Size]], None] = lambda *_: None,
+        share: float = 0,
+    ) -> None:
+        """`check` raises PoliaError for a row that cannot be used. `share` of the rows are held out."""
+
+        def check_all(row: Row, sizes: list[Size]) -> None:
+            encoder.check_length(row, sizes, args.max_prompt_length)
+            check(row, sizes)
+
+        self.source, self._encoder, self._skip_bad, self._share = source, encoder, args.skip_bad_rows, share
+        progress = not args.disable_tqdm and args.process_index == 0
+        screened = screen(source, check_all, skip_bad=args.skip_bad_rows, progress=progress)
+        self._sizes_now = screened.sizes
+        self._split(screened.sizes, hold_out(screened.subjects, share))
+
+    def _split(self, sizes: list[Any], held_out: list[int]) -> None:
+        self._sizes, self.held_out, held = sizes, held_out, set(held_out)
+        self.kept = [index for index, own in enumerate(sizes) if own is not None and index not in held]
+
+    def identify(self, saved: dict[str, Any] | None) -> dict[str, Any]:
+        """What tells these rows from others. With a run's `saved` one, they take up that run's split and sizes."""
+        is_same = saved and (saved["share"], len(saved["sizes"])) == (self._share, len(self.source))
+        if saved and is_same:
+            self._split([own and list(map(tuple, own)) for own in saved["sizes"]], saved["held_out"])
+        fingerprints = []
+        for number, index in enumerate(range(0, len(self.source), -(-len(self.source) // _ROWS_IN_DIGEST))):
+            # A row that has gone bad is still the row that it was.
+            fingerprints.append(saved["fingerprints"][number] if saved and is_same else None)
+            if self._sizes[index] is not None and self._sizes[index] == self._sizes_now[index]:
+                with suppress(PoliaError, OSError):
+                    row = self.source[index]
+                    fingerprints[-1] = digest([row_fingerprint(row), row.answer, row.boxes])
+        return {"share": self._share, "held_out": self.held_out, "fingerprints": fingerprints, "sizes": self._sizes}
+
+    def digest_by_names(self) -> str:
+        """The digest of runs that have no file on their rows, which went by the images' names."""
+        rows = (self.source[index] for index in self.kept[:: -(-len(self.kept) // _ROWS_IN_DIGEST)])
+        content = [(x.question, x.answer, x.boxes, [y.name for y in x.images if isinstance(y, Path)]) for x in rows]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+    def prompt(self, index: int) -> Prompt | None:
+        """None for a row that has gone bad and may be skipped."""
+        return self.attempt(index, partial(self._encode, index))
+
+    def _encode(self, index: int) -> Prompt:
+        prompt = self._encoder.encode(self.source[index])
+        if (sizes := [image.size for image in prompt.images]) != self._sizes[index]:
+            raise PoliaError(f"its images' sizes were {self._sizes[index]} when the run began, and are now {sizes}")
+        if self._sizes_now[index] is None:
+            raise PoliaError("it failed the check at the start of this command")
+        return prompt
+
+    def attempt(self, index: int, load: Callable[[], Prompt]) -> Prompt | None:
+        try:
+            return load()
+        except PoliaError as error:
+            if not self._skip_bad:
+                raise PoliaError(f"{self.source.where(index)}: {error}; mend it, or set skip_bad_rows") from None
+            logger.warning("Skipped %s: %s.", self.source.where(index), error)
+            return None

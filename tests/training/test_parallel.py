@@ -1,0 +1,118 @@
+"""Two CPU ranks, under torchrun, against one process that is given the same rollouts."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from polia.models.loading import load_model
+from polia.report.samples import read_snapshots
+from polia.rollout.transformers_backend import TransformersRollout
+from tests import ROOT, ranks, trainers
+from tests.reference import relative_error
+from tests.trainers import logged
+
+CASES = [case for case in ranks.CASES if case != "vllm"]
+
+
+def launch(folder, cases, on_gpu=False):
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={1 if on_gpu else 2}",
+        "--rdzv-backend=c10d",
+    ]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.ranks", folder, *cases]
+    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | (
+        {"NCCL_SOCKET_IFNAME": "lo"} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    )
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-8000:]
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("ranks"), CASES)
+
+
+def results(runs, name):
+    return [torch.load(runs / f"{name}-{rank}.pt", weights_only=False) for rank in range(2)]
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_give_the_gradients_of_one(runs, case, mode, tmp_path, monkeypatch):
+    first, second = results(runs, f"{case}-{mode}")
+    completions = first["completions"] | second["completions"]
+    assert len(completions) == len(first["completions"]) + len(second["completions"])
+    alone = ranks.make_trainer(tmp_path, case, 1, micro_batch_tokens=10_000)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            TransformersRollout, "generate", lambda _, prompts, __: [completions[x.row.question] for x in prompts]
+        )
+        alone.train()
+
+    assert len(alone.recorder.gradients) == 3
+    for own, other, expected in zip(first["gradients"], second["gradients"], alone.recorder.gradients, strict=True):
+        assert torch.equal(own, other)
+        assert relative_error(own, expected) < 1e-5
+    assert first["micro_batches"][2] > second["micro_batches"][2] == 0
+    if "micro_batch_tokens" in ranks.CASES[case][1]:
+        assert 0 < first["micro_batches"][0] != second["micro_batches"][0] > 0
+    shown = {group.question for groups in read_snapshots(runs / f"{case}-{mode}")[0].values() for group in groups}
+    assert shown <= first["completions"].keys() and bool(shown) == bool(completions)
+    assert (runs / f"{case}-{mode}" / "_report.html").is_file()
+    total = sum(weight.numel() for weight in alone.model.parameters())
+    assert first["held"] + second["held"] == (total if mode == "fsdp" else 2 * total)
+
+    def figures(line):
+        return {name: value for name, value in line.items() if "seconds" not in name}
+
+    for line, expected in zip(logged(runs / f"{case}-{mode}")[:3], logged(tmp_path), strict=False):
+        assert figures(line) == pytest.approx(figures(expected), rel=1e-4, abs=1e-5)
+    assert figures(first["evaluation"]) == pytest.approx(figures(alone.evaluate(trainers.ROWS[:3])))
+    if "lora" not in case:
+        torch.testing.assert_close(load_model(runs / f"{case}-{mode}").state_dict(), first["weights"], rtol=0, atol=0)
+
+
+def test_a_sharded_run_resumes_bit_for_bit(runs):
+    (unbroken, _), (resumed, _) = results(runs, "unbroken"), results(runs, "resumed")
+    assert len(resumed["gradients"]) == 1
+    torch.testing.assert_close(resumed["weights"], unbroken["weights"], rtol=0, atol=0)
+
+
+def test_one_process_takes_over_a_sharded_checkpoint(runs, tmp_path):
+    checkpoint = runs / "unbroken" / "checkpoint-2"
+    alone = ranks.make_trainer(tmp_path, "vzero-exact", 1, optim="adamw_torch_fused", learning_rate=1e-3, bf16=True)
+    alone.train(str(checkpoint))
+    torch.testing.assert_close(alone.recorder.weights[0], load_model(checkpoint).state_dict(), rtol=0, atol=0)
+    assert {int(state["step"]) for state in alone.optimizer.state.values()} == {3}
+    assert all(state["exp_avg"].shape == weight.shape for weight, state in alone.optimizer.state.items())
+
+
+def test_under_bf16_the_sharded_reference_starts_equal_to_the_policy(runs):
+    first, second, *_ = logged(runs / "lora-bf16")
+    assert first["kl"] < 1e-9 < second["kl"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["polia", "vzero-exact"])
+def test_sharding_on_one_gpu_changes_no_gradient(tmp_path, case):
+    launch(tmp_path, [case], on_gpu=True)
+    plain, sharded = (torch.load(tmp_path / f"{case}-{mode}-0.pt", weights_only=False) for mode in ("ddp", "fsdp"))
+    for own, expected in zip(sharded["gradients"], plain["gradients"], strict=True):
+        assert relative_error(own, expected) < 1e-5
+
+
+@pytest.mark.vllm
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks run on the CPU, which needs a CPU build of vLLM")
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_each_rank_has_one_engine_that_follows_the_policy(tmp_path, mode):
+    with pytest.raises(AssertionError, match="only one trainer in a program can use vLLM"):
+        launch(tmp_path, [f"vllm:{mode}", f"vllm:{'ddp' if mode == 'fsdp' else 'fsdp'}"])
+    steps = logged(tmp_path / f"vllm-{mode}")[:3]
+    assert max(step["sampler_gap"] for step in steps) < 1e-5 < steps[2]["kl"]
