@@ -33,7 +33,12 @@ def qwen3_5_shaped():
     processor = shapes.make_processor(shape)
     # The crop and the words around it bring the prompt to about 2,000 tokens.
     row = shapes.make_row(shape, processor, prompt_tokens=1840, image_tokens=1024)
-    return shapes.make_model(shape, processor, DEVICE), shapes.make_encoder(shape, processor, 1024), row, 200
+    return (
+        load_model(shapes.make_model(shape, processor, DEVICE)),
+        shapes.make_encoder(shape, processor, 1024),
+        row,
+        200,
+    )
 
 
 @pytest.fixture(scope="module", params=[pytest.param(smolvlm, marks=pytest.mark.download), qwen3_5_shaped])

@@ -39,10 +39,9 @@ def refuse_used_folder(folder: Path) -> None:
     log = folder / METRICS_FILE
     if (log.is_file() and log.stat().st_size) or holds_model(folder) or any(folder.glob("checkpoint-*")):
         raise PoliaError(f"{folder} already holds a run or a model; choose another output_dir, or resume that run")
-    if read_record(folder) is None:  # with one, the folder is that of a run which ended before its first step
-        for path in folder.glob("*"):
-            if _MODEL_FILES.fullmatch(path.name) or path.name in (REPORT_FILE, SAMPLES_FOLDER, ROWS_FILE):
-                raise PoliaError(f"{path} would be overwritten; move it, or choose another output_dir")
+    read_record(folder)  # ours may be there, from a run that ended before its first step
+    if own := next((path for path in folder.glob("*") if _MODEL_FILES.fullmatch(path.name)), None):
+        raise PoliaError(f"{own} would be overwritten; move it, or choose another output_dir")
 
 
 def write_record(folder: Path, record: Mapping[str, Any]) -> None:

@@ -42,7 +42,7 @@ class Segment:
         kept = len(self.token_ids) - dropped
         places = torch.tensor([*range(kept), *[-1] * len(token_ids)])
         types = {name: values[:, places] for name, values in self.token_type_ids.items()}
-        return Segment(torch.cat([self.token_ids[:kept], torch.tensor(token_ids)]), self.images, types)
+        return Segment(torch.cat([self.token_ids[:kept], self.token_ids.new_tensor(token_ids)]), self.images, types)
 
 
 Path = tuple[Segment, ...]  # from a root down to one segment

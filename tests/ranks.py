@@ -30,6 +30,7 @@ VZERO_ROWS = [
 CASES = {
     "polia": ("polia", {"micro_batch_tokens": 46, "aggregation": "token_mean"}),
     "polia-checkpointing": ("polia", {"family": "qwen3_5", "gradient_checkpointing": True, "updates_per_batch": 2}),
+    "polia-frozen-tower": ("polia", {"family": "qwen3_vl", "freeze_vision": True}),
     "polia-lora": ("polia", {"lora_rank": 2, "family": "idefics3"}),
     "polia-plain-replay": ("polia", {"family": "llava", "kl_coef": 0.0, "mask_truncated": True}),
     "vzero": ("vzero", {"family": "qwen2_5_vl", "micro_batch_tokens": 64}),
@@ -84,6 +85,7 @@ def run(folder, name, case, resume=None, **changes):
         "completions": {group[0].prompt.row.question: [one.completion for one in group] for group in trainer.sampled},
         "gradients": trainer.recorder.gradients,
         "weights": {name: full_tensor(tensor) for name, tensor in trainer.model.state_dict().items()},
+        "weights_by_step": trainer.recorder.weights,
         "micro_batches": micro_batches,
         "held": sum(getattr(weight, "_local_tensor", weight).numel() for weight in trainer.model.parameters()),
         "evaluation": trainer.evaluate(trainers.ROWS[:3]),

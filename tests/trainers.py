@@ -52,7 +52,9 @@ class Recorder(TrainerCallback):
         self.gradients.append(torch.cat(list(gradients)))
 
 
-def make_trainer(folder, family="qwen3_vl", *, model=None, rows=ROWS, rewards=(length_reward,), **settings):
+def make_trainer(
+    folder, family="qwen3_vl", *, model=None, rows=ROWS, eval_rows=None, rewards=(length_reward,), **settings
+):
     built, processor = boxy_model(family, wide=settings.get("rollout") == "vllm")
     defaults = {
         "output_dir": str(folder),
@@ -71,7 +73,7 @@ def make_trainer(folder, family="qwen3_vl", *, model=None, rows=ROWS, rewards=(l
     config = PoliaConfig(**tiny.prompt_settings(family) | defaults | settings)
     recorder = Recorder()
     trainer = PoliaTrainer(
-        model or built, config, rows, rewards=rewards, processing_class=processor, callbacks=[recorder]
+        model or built, config, rows, eval_rows, rewards=rewards, processing_class=processor, callbacks=[recorder]
     )
     trainer.recorder, trainer.sampled = recorder, record_samples(trainer)
     return trainer

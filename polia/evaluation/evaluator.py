@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from ..memory import out_of_memory_advice
 from ..models import loading
-from ..models.memory import out_of_memory_advice
 from ..models.prompts import Prompt, PromptEncoder
 from ..replay.vision_cache import attach_vision_cache
 from ..rollout.reading import Rollout

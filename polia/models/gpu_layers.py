@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
-from .flash import Lengths, can_flash, flash
+from polia_kernels.flash_attention import Lengths, can_flash, flash
 
 # By class: the name of its epsilon, and what it adds to its weight.
 _NORMS = {

@@ -40,21 +40,26 @@ def base_model_of(name: str | Path) -> str | None:
     return base
 
 
-def load_config(name: str | Path) -> Any:
+def _load_config(name: str | Path) -> Any:
     base = base_model_of(name)
     with _loading(name) as path:
         if base is None:
             return AutoConfig.from_pretrained(path)
-        config = load_config(base)
+        config = _load_config(base)
         # An adapter from another tool has neither prompt settings nor a processor, and takes its base's.
         if notes := adapters.saved_notes(path):
             config.polia, config.name_or_path = notes["prompt"], path
         return config
 
 
+def saved_prompt(folder: Path) -> dict[str, Any]:
+    notes = adapters.saved_notes(folder)
+    return notes["prompt"] if notes else getattr(_load_config(folder), "polia", {})
+
+
 def config_and_processor(model: str | Path | PreTrainedModel, processor: Any = None) -> tuple[Any, Any]:
     """All that is needed to check data, without loading any weights."""
-    config = load_config(model) if isinstance(model, str | Path) else model.config
+    config = _load_config(model) if isinstance(model, str | Path) else model.config
     if processor is not None:
         return config, processor
     if not config.name_or_path:
@@ -86,7 +91,7 @@ def load_model(name: str | Path | PreTrainedModel, dtype: torch.dtype = torch.fl
     with _loading(name) as path:
         if base is None:
             return patch_model(AutoModelForImageTextToText.from_pretrained(path, dtype=dtype))
-        model, config = adapters.merge_into(load_model(base, dtype), path), load_config(path)
+        model, config = adapters.merge_into(load_model(base, dtype), path), _load_config(path)
     model.config.polia, model.config.name_or_path = getattr(config, "polia", {}), config.name_or_path
     return model
 

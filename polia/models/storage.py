@@ -34,7 +34,9 @@ def write_weights(model: PreTrainedModel, state: dict[str, Tensor], folder: Path
     if adapters.has_adapters(model):
         adapters.save_adapters(model, state, folder)
     else:
+        model.should_save_on_this_rank = bool  # by itself it writes nothing on any rank but the first
         model.save_pretrained(folder, state_dict=state)
+        del model.should_save_on_this_rank
 
 
 def restore_weights(model: PreTrainedModel, folder: str | Path) -> None:

@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from polia_kernels.flash_attention import Lengths, can_flash, flash, tokens_first
+
 from ..errors import PoliaError
-from ..models.flash import Lengths, can_flash, flash, tokens_first
 from ..models.patches import ATTENTION, Attend, Recur, has_linear_attention
 from .layout import Placement, by_size, gather_rows
 

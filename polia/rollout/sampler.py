@@ -36,6 +36,10 @@ class SamplerSettings(PromptSettings):
     vllm_memory: Share = option(0.3, "The share of the GPU's memory that vLLM takes while it samples.")
     vision_cache_gb: Annotated[float, Field(ge=0)] = option(4.0, "Host memory for a frozen vision tower's outputs.")
 
+    @property
+    def distributed(self) -> bool:
+        return False
+
 
 class Sampler:
     """It is made before the weights are loaded, so that bad settings are refused at once, and then `attach`ed."""
@@ -60,15 +64,13 @@ class Sampler:
         settings, processor = self._settings, self.encoder.processor
         self.stop_ids = vocabulary.stop_ids(model, processor.tokenizer)
         self.excluded_ids = vocabulary.excluded_ids(model, processor)
+        self._dtype, self._casts = dtype, model.get_input_embeddings().weight.dtype != dtype
         if self.uses_vllm:
             length = settings.max_prompt_length + settings.max_completion_length
-            engine = EngineSettings(
-                self._device, dtype, length, settings.vllm_memory, seed, getattr(settings, "distributed", False)
-            )
+            engine = EngineSettings(self._device, dtype, length, settings.vllm_memory, seed, settings.distributed)
             self.backend = VllmRollout(model, self.encoder, engine)
         else:
             self.backend = TransformersRollout(model, (self._device, dtype) if shard else None)
-        self._autocast_dtype = None if dtype == model.dtype else dtype
 
     def sync_weights(self) -> None:
         self.backend.sync_weights()
@@ -81,7 +83,7 @@ class Sampler:
     ) -> list[list[Rollout]]:
         limit = self._settings.max_completion_length
         sampling = Sampling(group_size, limit, temperature, self.stop_ids, self.excluded_ids, seed)
-        with torch.autocast(self._device.type, self._autocast_dtype, enabled=self._autocast_dtype is not None):
+        with torch.autocast(self._device.type, self._dtype, enabled=self._casts):
             groups = self.backend.generate(prompts, sampling) if prompts else []
         return [
             [read_rollout(prompt, completion, self.encoder.vocabulary) for completion in group]

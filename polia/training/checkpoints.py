@@ -125,7 +125,8 @@ class Checkpointer:
         trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=self._stateful()).stateful_callbacks
         trainer.state.save_to_json(draft / TRAINER_STATE_NAME)
         (draft / _AUX_MODELS_FILE).write_text(json.dumps(self._aux_ids), encoding="utf-8")
-        self.record.write(draft, reason=reason, owes_evaluation=trainer.control.should_evaluate)
+        owed = [flag for flag in ("should_evaluate", "should_save") if reason == "stop" and vars(trainer.control)[flag]]
+        self.record.write(draft, reason=reason, owed=owed)
 
     def _stateful(self) -> list[Any]:
         return [x for x in self._trainer.callback_handler.callbacks if isinstance(x, ExportableState)]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import upload_folder
+from huggingface_hub import HfApi
 from transformers.utils import PushInProgress
 
 _NOT_THE_MODEL = ["_*", "*.pt", "*.pth", "*/*", "trainer_state.json", "companions.json", "run.json"]
@@ -16,8 +16,7 @@ def push_checkpoint(trainer: Any, checkpoint: Path) -> None:
     trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
     copy = {"checkpoint": "last-checkpoint", "all_checkpoints": checkpoint.name}.get(args.hub_strategy.value)
     for place in ("", copy) if copy else ("",):
-        job = upload_folder(
-            token=args.hub_token,
+        job = HfApi(token=args.hub_token).upload_folder(
             repo_id=trainer.hub_model_id,
             folder_path=checkpoint,
             path_in_repo=place,

@@ -11,8 +11,7 @@ from .. import run_folder
 from ..data.fingerprint import digest
 from ..errors import PoliaError
 from ..files import read_text, write_whole
-from ..models.loading import load_config
-from ..models.prompts import PromptSettings
+from ..models.loading import saved_prompt
 from .method import Method
 from .rows import CheckedRows
 
@@ -57,8 +56,8 @@ class RunRecord:
         own = self.identity | ({"row digest": rows.digest_by_names()} if saved and not saved_rows else {})
         refused = _differences(saved, own)
         if self.checkpoint and not refused:  # its model has these, whichever release wrote it
-            trained = PromptSettings().completed_for(load_config(self.checkpoint), args.method_prompt)
-            refused = _differences(vars(trained), {name: self.settings[name] for name in _MEANING})
+            trained, now = saved_prompt(self.checkpoint), method.encoder.settings.apart_from(args.method_prompt)
+            refused = _differences(*({name: side.get(name) for name in _MEANING} for side in (trained, now)))
         if refused:
             raise PoliaError(
                 f"{source} holds another run ({'; '.join(refused)}). Resume with the first command's settings, or "

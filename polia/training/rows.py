@@ -55,15 +55,20 @@ class CheckedRows:
         is_same = saved and (saved["share"], len(saved["sizes"])) == (self._share, len(self.source))
         if saved and is_same:
             self._split([own and list(map(tuple, own)) for own in saved["sizes"]], saved["held_out"])
-        fingerprints = []
-        for number, index in enumerate(range(0, len(self.source), -(-len(self.source) // _ROWS_IN_DIGEST))):
-            # A row that has gone bad is still the row that it was.
-            fingerprints.append(saved["fingerprints"][number] if saved and is_same else None)
-            if self._sizes[index] is not None and self._sizes[index] == self._sizes_now[index]:
-                with suppress(PoliaError, OSError):
-                    row = self.source[index]
-                    fingerprints[-1] = digest([row_fingerprint(row), row.answer, row.boxes])
+        sample = range(0, len(self.source), -(-len(self.source) // _ROWS_IN_DIGEST))
+        earlier = saved["fingerprints"] if saved and is_same else [(None, None)] * len(sample)
+        fingerprints = list(map(self._fingerprint, sample, earlier))
         return {"share": self._share, "held_out": self.held_out, "fingerprints": fingerprints, "sizes": self._sizes}
+
+    def _fingerprint(self, index: int, earlier: Any) -> Any:
+        """Of a row's labels, and of its images. A row whose image has gone bad is still the row that it was."""
+        labels, content = earlier
+        if self._sizes[index] is not None:
+            with suppress(PoliaError, OSError):
+                row = self.source[index]
+                labels = digest([row.question, row.answer, row.boxes])
+                content = row_fingerprint(row)[0] if self._sizes[index] == self._sizes_now[index] else content
+        return labels, content
 
     def digest_by_names(self) -> str:
         """The digest of runs that have no file on their rows, which went by the images' names."""

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,12 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 from .. import run_folder
 from ..errors import DivergedError, PoliaError, WriteError
 from ..files import sole_writer
+from ..memory import explain_out_of_memory
 from ..models.adapters import has_adapters
 from ..models.storage import restore_weights
 from ..report.page import try_report
 from .hub import push_checkpoint
 from .loader import Loader, Plan
-from .memory import explain_out_of_memory
 from .policy import begin_training
 from .record import RunRecord
 
@@ -44,7 +44,9 @@ class Run:
 
     def notify(self, event: str) -> None:
         trainer = self._trainer
-        trainer.control = getattr(trainer.callback_handler, event)(self._args, trainer.state, trainer.control)
+        # Sharded ranks can save only together, so they must all learn of a callback's error.
+        with trainer.stops.together(interruptible=False) if self._args.shard else nullcontext():
+            trainer.control = getattr(trainer.callback_handler, event)(self._args, trainer.state, trainer.control)
 
     @contextmanager
     def running(self, resume: str | Path | bool | None) -> Iterator[None]:
@@ -101,8 +103,9 @@ class Run:
     def _catch_up(self, record: RunRecord) -> None:
         trainer, control = self._trainer, self._trainer.control
         control.should_training_stop = trainer.state.global_step >= trainer.state.max_steps
-        if record.checkpoint and (run_folder.read_record(record.checkpoint) or {}).get("owes_evaluation"):
-            control.should_evaluate = control.should_save = trainer.eval_dataset is not None
+        if owed := record.checkpoint and (run_folder.read_record(record.checkpoint) or {}).get("owed"):
+            control.should_save = "should_save" in owed
+            control.should_evaluate = "should_evaluate" in owed and trainer.eval_dataset is not None
             self._log_evaluate_save()
         elif self._args.eval_on_start:
             self._evaluate()
@@ -137,12 +140,12 @@ class Run:
         self._weights_torn = True
         with trainer.meter.timing("optimizer"):
             updater.apply(trainer.optimizer, trainer.lr_scheduler)
+        self.notify("on_optimizer_step")
         trainer.state.global_step, trainer.state.epoch = trainer.state.global_step + 1, epoch
         self._weights_torn = False
         self._checkpointer.mark()
         trainer.meter.add("loss", loss)
         self._total_loss += loss
-        self.notify("on_optimizer_step")
         trainer.model.zero_grad()
         if (every := self._args.torch_empty_cache_steps) and trainer.state.global_step % every == 0:
             torch.cuda.empty_cache()
@@ -172,6 +175,7 @@ class Run:
                 self._save("timer")
             except WriteError as error:  # stopping would lose what this was to protect
                 logger.warning("Training goes on without this checkpoint: %s.", error)
+                self._saved_at = time.monotonic()
 
     def _evaluate(self) -> dict[str, float]:
         trainer = self._trainer
@@ -198,8 +202,8 @@ class Run:
 
     def _save(self, reason: str) -> None:
         self._checkpointer.mark()
-        self._saved_at = time.monotonic()
         self._checkpoint, self._saved_step = self._checkpointer.save(reason), self._trainer.state.global_step
+        self._saved_at = time.monotonic()
         if self._args.push_to_hub and self._args.should_save:
             push_checkpoint(self._trainer, self._checkpoint)
         self.notify("on_save")
@@ -230,11 +234,7 @@ class Run:
         args, step, is_signal = self._args, self._trainer.state.global_step, not isinstance(error, Exception)
         line = f"Stopped after step {step}."
         wanted = args.save_strategy != "no" or (is_signal and args.enable_jit_checkpoint)
-        if (
-            wanted
-            and step > self._saved_step
-            and not (self._weights_torn or isinstance(error, DivergedError | WriteError))
-        ):
+        if wanted and step > self._saved_step and not self._weights_torn and not isinstance(error, DivergedError):
             try:
                 self._rescue(args.world_size == 1 or self._trainer.stops.is_shared(error))
             except Exception as failure:
@@ -244,7 +244,8 @@ class Run:
         elif args.save_only_model or isinstance(error, DivergedError):
             line += f" The last checkpoint is {self._checkpoint}, which can be a new run's model."
         else:
-            line += f" To go on from {self._checkpoint}, run the same command with --resume_from_checkpoint latest."
+            name = "latest" if [self._checkpoint] == run_folder.checkpoints(self._folder)[-1:] else self._checkpoint
+            line += f" To go on from {self._checkpoint}, run the same command with --resume_from_checkpoint {name}."
         with suppress(PoliaError):
             if args.should_save:
                 self._checkpointer.record.write(self._folder, stopped=step)

@@ -72,8 +72,8 @@ def _thin_out(files: dict[int, Path], limit: int) -> None:
 
 
 def make_picture(caption: str, image: Image.Image, true_boxes: Sequence[Box] = ()) -> Picture:
-    small, encoded = image.copy(), io.BytesIO()
-    small.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    scale, encoded = min(_LONGEST_SIDE / max(image.size), 1), io.BytesIO()
+    small = image.resize([max(round(side * scale), 1) for side in image.size])  # `thumbnail` can leave a side of 0
     encoding = "png" if max(small.size) <= _LONGEST_LOSSLESS_SIDE else "jpeg"
     small.save(encoded, encoding)
     boxes = [corners(box, image.size) for box in true_boxes]

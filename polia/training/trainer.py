@@ -16,6 +16,7 @@ from transformers.trainer_utils import IntervalStrategy, TrainOutput
 from ..data.sources import RowSource, load_rows
 from ..errors import PoliaError
 from ..evaluation.evaluator import Evaluator
+from ..memory import explain_out_of_memory
 from ..models import loading
 from ..models.prompts import Prompt, PromptEncoder
 from ..rollout.interface import Completion
@@ -24,7 +25,6 @@ from ..rollout.sampler import Sampler
 from .batches import Batch, add_logprobs
 from .checkpoints import Checkpointer
 from .loader import Plan
-from .memory import explain_out_of_memory
 from .method import Method
 from .metrics import Meter, MetricsFile, Progress
 from .policy import make_policy, place

@@ -12,8 +12,8 @@ from peft import LoraConfig, get_peft_model
 
 from polia import EvalConfig, Judge, PoliaError, evaluate
 from polia.cli import main
+from polia.evaluation import evaluator
 from polia.evaluation.predictions import score
-from polia.models import prompts
 from polia.models.loading import load_model
 from polia.models.prompts import DEFAULT_INSTRUCTION
 from polia.models.vocabulary import excluded_ids
@@ -172,7 +172,7 @@ def test_limit_is_a_sample_that_a_larger_one_contains(parrot, tmp_path):
 
 
 def test_a_batch_of_long_prompts_is_split(parrot, data, tmp_path, asked, monkeypatch):
-    monkeypatch.setattr(prompts, "_MAX_BATCH_TOKENS", 60)
+    monkeypatch.setattr(evaluator, "_MAX_BATCH_TOKENS", 60)
     assert run(parrot, data, tmp_path / "out", prompt="vzero")["iou"]["mean"] == 0.75
     assert sum(asked) == 4 and len(asked) > 1 and max(asked) > 1
 

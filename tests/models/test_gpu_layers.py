@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from polia.models import gpu_layers
-from polia.models.flash import can_flash
 from polia.replay import replay
 from polia.replay.attention import TreeAttention
 from polia.replay.layout import Placement
 from polia.replay.plain import plain_replay
 from polia_kernels import rms_norm
+from polia_kernels.flash_attention import can_flash
 from tests import tiny
 from tests.backends import on_either_device
 from tests.reference import relative_error

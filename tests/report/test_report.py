@@ -143,7 +143,7 @@ def test_a_resume_drops_later_snapshots_and_a_longer_run_keeps_no_more(tmp_path)
 
 @pytest.mark.parametrize("count", [-1, 201])
 def test_the_number_of_snapshots_is_checked(tmp_path, count):
-    with pytest.raises(PoliaError, match="report_snapshots must be from 0 to 200"):
+    with pytest.raises(PoliaError, match=r"report_snapshots must be at (least 0|most 200)"):
         make_trainer(tmp_path, report_snapshots=count)
 
 

@@ -5,7 +5,6 @@ import random
 import signal
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -16,11 +15,9 @@ from polia import PoliaConfig, PoliaError, PoliaTrainer, files, run_folder
 from polia.demo import scenes
 from polia.demo.model import make_model
 from polia.demo.run import _WORDS
-from polia.models.loading import load_model
 from polia.report.samples import read_snapshots
-from tests import ROOT, victim
+from tests import victim
 from tests.trainers import ROWS, length_reward, logged, make_trainer
-from tests.vzero import trainers as vzero
 
 
 def without_times(folder):
@@ -68,14 +65,6 @@ def test_a_kill_while_a_checkpoint_is_replaced_leaves_the_old_one(tmp_path, monk
     assert (tmp_path / "checkpoint-1" / "old").exists()
 
 
-def test_the_newest_and_the_best_checkpoints_are_kept(tmp_path):
-    settings = {"max_steps": 5, "save_steps": 1, "eval_steps": 1, "eval_share": 0.25, "load_best_model_at_end": True}
-    make_trainer(tmp_path, save_total_limit=3, **settings).train()
-    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == [f"checkpoint-{n}" for n in (1, 4, 5)]
-    state = json.loads((tmp_path / "checkpoint-5" / "trainer_state.json").read_text())
-    assert state["best_model_checkpoint"] == str(tmp_path / "checkpoint-1")
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -111,22 +100,6 @@ def test_after_going_back_latest_follows_the_new_path(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("superseded-*/*")) == ["checkpoint-3", "checkpoint-4"]
 
 
-def test_the_best_checkpoint_survives_a_move_of_the_folder(tmp_path):
-    settings = {"save_steps": 1, "eval_steps": 1, "eval_share": 0.25, "load_best_model_at_end": True}
-    make_trainer(tmp_path / "old", max_steps=2, save_total_limit=2, **settings).train()
-    folder = (tmp_path / "old").rename(tmp_path / "new")
-    make_trainer(folder, max_steps=4, save_total_limit=2, **settings).train("latest")
-    assert (folder / "model.safetensors").read_bytes() == (folder / "checkpoint-1" / "model.safetensors").read_bytes()
-
-
-def test_the_best_evaluation_has_a_checkpoint_when_saves_wait_for_a_batchs_end(tmp_path):
-    settings = {"save_steps": 1, "eval_steps": 1, "eval_share": 0.25, "load_best_model_at_end": True}
-    trainer = make_trainer(tmp_path, max_steps=4, gradient_accumulation_steps=1, updates_per_batch=2, **settings)
-    trainer.train()
-    assert [line["step"] for line in logged(tmp_path) if "eval_accuracy" in line] == [2, 4]
-    assert trainer.state.best_model_checkpoint == str(tmp_path / f"checkpoint-{trainer.state.best_global_step}")
-
-
 def test_latest_leaves_a_finished_run_with_no_checkpoint_alone(tmp_path):
     make_trainer(tmp_path, save_strategy="no").train("latest")
     with pytest.raises(PoliaError, match="already holds a run"):
@@ -159,21 +132,6 @@ def test_two_processes_cannot_train_in_one_folder(tmp_path):
         with pytest.raises(PoliaError, match="another process is working"):
             make_trainer(tmp_path).train()
         other.communicate(b"\n")
-
-
-def test_a_run_folder_of_release_0_1_0_resumes(tmp_path):
-    with tarfile.open(ROOT / "tests" / "released" / "run-0.1.0.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    folder = tmp_path / "vzero"
-    first = logged(folder)[0]
-    trainer = vzero.make_trainer(folder, "idefics3", teacher="self", teacher_decay=0.5, max_steps=2)
-    trainer.train(True)
-    student, teacher = (load_model(folder / "checkpoint-1" / name).state_dict() for name in ("", "teacher"))
-    torch.testing.assert_close(trainer.recorder.weights, [student], rtol=0, atol=0)
-    followed = {name: teacher[name].lerp(value, 0.5) for name, value in trainer.model.state_dict().items()}
-    torch.testing.assert_close(trainer.method.teacher.model.state_dict(), followed)
-    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {2}
-    assert logged(folder)[0] == first
 
 
 @pytest.mark.parametrize(

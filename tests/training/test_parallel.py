@@ -1,35 +1,24 @@
 """Two CPU ranks, under torchrun, against one process that is given the same rollouts."""
 
-import os
-import subprocess
-import sys
+import json
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from polia.models.loading import load_model
 from polia.report.samples import read_snapshots
 from polia.rollout.transformers_backend import TransformersRollout
-from tests import ROOT, ranks, trainers
+from tests import ranks, trainers
 from tests.reference import relative_error
+from tests.torchrun import torchrun
 from tests.trainers import logged
 
 CASES = [case for case in ranks.CASES if case != "vllm"]
 
 
 def launch(folder, cases, on_gpu=False):
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={1 if on_gpu else 2}",
-        "--rdzv-backend=c10d",
-    ]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.ranks", folder, *cases]
-    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | (
-        {"NCCL_SOCKET_IFNAME": "lo"} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
-    )
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True, timeout=400)
+    done = torchrun("tests.ranks", folder, *cases, on_gpu=on_gpu)
     assert done.returncode == 0, done.stderr[-8000:]
     return folder
 
@@ -37,6 +26,18 @@ def launch(folder, cases, on_gpu=False):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     return launch(tmp_path_factory.mktemp("ranks"), CASES)
+
+
+class SameWeights(TrainerCallback):
+    """Starts each step where the two ranks did. Otherwise one step's rounding grows tenfold in the next."""
+
+    def __init__(self, weights):
+        self._weights = weights
+
+    def on_step_end(self, args, state, control, model, **_):
+        for weights in self._weights[state.global_step :][:1]:
+            torch.testing.assert_close(model.state_dict(), weights)
+            model.load_state_dict(weights)
 
 
 def results(runs, name):
@@ -50,6 +51,7 @@ def test_two_ranks_give_the_gradients_of_one(runs, case, mode, tmp_path, monkeyp
     completions = first["completions"] | second["completions"]
     assert len(completions) == len(first["completions"]) + len(second["completions"])
     alone = ranks.make_trainer(tmp_path, case, 1, micro_batch_tokens=10_000)
+    alone.add_callback(SameWeights(first["weights_by_step"]))
     with monkeypatch.context() as patch:
         patch.setattr(
             TransformersRollout, "generate", lambda _, prompts, __: [completions[x.row.question] for x in prompts]
@@ -116,3 +118,28 @@ def test_each_rank_has_one_engine_that_follows_the_policy(tmp_path, mode):
         launch(tmp_path, [f"vllm:{mode}", f"vllm:{'ddp' if mode == 'fsdp' else 'fsdp'}"])
     steps = logged(tmp_path / f"vllm-{mode}")[:3]
     assert max(step["sampler_gap"] for step in steps) < 1e-5 < steps[2]["kl"]
+
+
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stopped")
+    return folder, torchrun("tests.stopped_ranks", folder)
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+@pytest.mark.parametrize(("cause", "errors"), [("signal", ["SystemExit"] * 2), ("reward", ["PoliaError", "KeyError"])])
+def test_what_stops_one_rank_saves_both_and_the_run_goes_on_unchanged(stopped, mode, cause, errors):
+    folder, done = stopped
+    run = folder / f"{mode}-{cause}"
+    assert [(run / f"error-{rank}").read_text() for rank in range(2)] == errors, done.stderr[-8000:]
+    assert json.loads((run / "checkpoint-1" / "run.json").read_text())["reason"] == "stop"
+    assert (run / "model.safetensors").read_bytes() == (folder / f"{mode}-none" / "model.safetensors").read_bytes()
+
+
+def test_a_rank_that_fails_in_backward_saves_by_itself(stopped):
+    folder, done = stopped
+    assert done.returncode and "--resume_from_checkpoint latest" in done.stderr
+    assert [path.name for path in (folder / "backward").glob("checkpoint-*")] == ["checkpoint-1"]
+    saved, expected = (folder / name / "checkpoint-1" / "model.safetensors" for name in ("backward", "ddp-signal"))
+    assert saved.read_bytes() == expected.read_bytes()
+    assert ranks.make_trainer(folder / "backward", "polia", 1).train("latest").global_step == 3

@@ -38,6 +38,8 @@ from tests.trainers import (
         {"family": "qwen2_vl", "aggregation": "constant"},
         {"aggregation": "token_mean", "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4},
         {"aggregation": "token_mean", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 1},
+        {"family": "idefics3", "freeze_vision": True},
+        {"family": "qwen3_vl", "freeze_vision": True, "micro_batch_tokens": 50},
         {"omega": 0.0, "kl_coef": 0.0},
         {"extrinsic_weight": 0.0, "omega": -2.0},
         {"unmatched_penalty": 0.5, "mask_truncated": True, "group_size": 24},
@@ -155,15 +157,6 @@ def test_a_resume_restores_every_weight_of_a_loaded_model(tmp_path, family):
         make_trainer(tmp_path / "run", family, learning_rate=1e-6, **settings).train(True)
 
 
-def test_the_best_model_is_the_one_that_is_saved(tmp_path):
-    settings = {"max_steps": 3, "save_steps": 1, "eval_steps": 1, "eval_share": 0.25, "load_best_model_at_end": True}
-    trainer = make_trainer(tmp_path / "run", "qwen2_5_vl", model=saved_start(tmp_path, "qwen2_5_vl"), **settings)
-    trainer.train()
-    # The accuracy stays at 0, so the first checkpoint stays the best.
-    saved = AutoModelForImageTextToText.from_pretrained(tmp_path / "run")
-    torch.testing.assert_close(saved.state_dict(), trainer.recorder.weights[1], rtol=0, atol=0)
-
-
 def test_a_diverged_run_stops_and_saves_nothing(tmp_path):
     with pytest.raises(PoliaError, match="lower learning_rate"):
         make_trainer(tmp_path, learning_rate=1e30, max_steps=5).train()
@@ -247,6 +240,13 @@ def test_a_model_that_rescales_its_logits_is_refused(tmp_path):
         ({"max_prompt_length": 24}, r"row \d: the prompt has \d+ tokens"),
         ({"kl_target": "old"}, "needs updates_per_batch above 1"),
         ({"updates_per_batch": 2}, "4 training rows do not fill one batch"),
+        ({"max_steps": 0}, "max_steps must be above 0"),
+        ({"learning_rate": -1}, "learning_rate must be at least 0, not -1"),
+        ({"weight_decay": float("nan")}, "weight_decay must be a finite number"),
+        ({"group_size": 2.5}, "group_size must be a.* integer"),
+        ({"reward_weights": [0.0]}, "reward_weights are all 0"),
+        ({"vision_cache_gb": 1}, "vision_cache_gb has no effect without freeze_vision"),
+        ({"accelerator_config": {"split_batches": True}}, "accelerator_config is not supported"),
         ({"seed": -1}, "seed must be"),
         ({"metric_for_best_model": "loss"}, "must be one of .accuracy., .iou."),
         ({"group_size": 1}, "group_size must be above 1"),

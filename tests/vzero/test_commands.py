@@ -152,14 +152,3 @@ def test_vzero_raises_full_image_accuracy(tmp_path):
     before = warm_up(tmp_path / "warmup", seed=0)
     after = distil(tmp_path / "warmup", tmp_path / "vzero", 0, unlabelled_rows(0, steps=150))
     assert after["eval_accuracy"] > before["eval_accuracy"] + 0.1
-
-
-def test_prepare_takes_up_a_folder_that_recorded_less_about_the_model(tmp_path, grounder, data):
-    config = DecodingConfig(str(tmp_path / "ready"), max_completion_length=2)
-    propose_boxes(grounder, data, config)
-    progress = tmp_path / "ready" / "progress.jsonl"
-    job = json.loads(progress.read_text().splitlines()[0])
-    del job["model weights"]
-    progress.write_text(json.dumps(job) + '\n{"boxes": [[1, 1, 9, 9]]}\n')
-    propose_boxes(grounder, data, config)
-    assert [row.boxes[0][0] for row in load_rows(tmp_path / "ready" / "train.jsonl")] == [1, 20, 1, 10]

@@ -1,14 +1,26 @@
 """Turns running out of memory into the name of the setting to change."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
-from ..models.memory import out_of_memory_advice
-from .config import TrainingConfig
-from .metrics import Meter
+from accelerate.utils.memory import should_reduce_batch_size
+
+from .errors import PoliaError
 
 
-def explain_out_of_memory(meter: Meter, args: TrainingConfig) -> AbstractContextManager[None]:
-    """The advice depends on the phase that `meter` was timing."""
+@contextmanager
+def out_of_memory_advice(advice: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not should_reduce_batch_size(error) and "out of memory" not in str(error):
+            raise
+        raise PoliaError(f"out of memory; {advice()}. {str(error).splitlines()[0]:.300}") from error
+
+
+def explain_out_of_memory(meter: Any, args: Any) -> AbstractContextManager[None]:
+    """For training. The advice depends on the phase that `meter` was timing."""
 
     def advice() -> str:
         def unused(*names: str) -> str:
