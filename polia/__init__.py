@@ -4,33 +4,6 @@ from typing import TYPE_CHECKING
 
 from .lazy import lazy_exports
 
-if TYPE_CHECKING:
-    from .data.rows import Row
-    from .data.sources import load_rows
-    from .errors import PoliaError
-    from .evaluation.config import EvalConfig
-    from .evaluation.run import evaluate
-    from .method.config import PoliaConfig
-    from .method.polia import PoliaTrainer
-    from .method.rewards import answer_reward, format_reward
-    from .method.warmup import WarmupConfig, WarmupTrainer
-    from .scoring.judge import Judge
-
-__all__ = [
-    "EvalConfig",
-    "Judge",
-    "PoliaConfig",
-    "PoliaError",
-    "PoliaTrainer",
-    "Row",
-    "WarmupConfig",
-    "WarmupTrainer",
-    "answer_reward",
-    "evaluate",
-    "format_reward",
-    "load_rows",
-]
-
 _HOMES = {
     "EvalConfig": ".evaluation.config",
     "Judge": ".scoring.judge",
@@ -46,4 +19,19 @@ _HOMES = {
     "load_rows": ".data.sources",
 }
 
-__getattr__ = lazy_exports(__name__, _HOMES)
+if TYPE_CHECKING:
+    from .data.rows import Row as Row
+    from .data.sources import load_rows as load_rows
+    from .errors import PoliaError as PoliaError
+    from .evaluation.config import EvalConfig as EvalConfig
+    from .evaluation.run import evaluate as evaluate
+    from .method.config import PoliaConfig as PoliaConfig
+    from .method.polia import PoliaTrainer as PoliaTrainer
+    from .method.rewards import answer_reward as answer_reward
+    from .method.rewards import format_reward as format_reward
+    from .method.warmup import WarmupConfig as WarmupConfig
+    from .method.warmup import WarmupTrainer as WarmupTrainer
+    from .scoring.judge import Judge as Judge
+else:
+    __all__ = list(_HOMES)
+    __getattr__ = lazy_exports(__name__, _HOMES)
