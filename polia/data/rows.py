@@ -1,5 +1,6 @@
 """One training row, from a record in our own layout, GRIT's or V-Zero's."""
 
+import json
 import math
 import os
 import re
@@ -16,7 +17,6 @@ from PIL import Image
 from ..errors import PoliaError
 from .cells import read_boxes
 from .images import ImageSource, Size
-from .verl_layout import from_verl_layout
 
 MAX_BOXES_PER_ROW = 1_000
 MAX_IMAGES_PER_ROW = 32
@@ -33,6 +33,8 @@ _FIELDS = {"question", "answer", "width", "height", *IMAGE_FIELDS, *CROP_FIELDS,
 _LIKE_IMAGE = re.compile(r"(image|img|photo|picture)s?_?(path|file|name|filename|url)?s?|file_?name", re.I)
 _LIKE_BOXES = re.compile(r"(gt_?|true_?)?(b|bounding_?)?box(e?s)?(_2d)?", re.I)
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_IMAGE_PLACEHOLDER = re.compile(r"<image>\n?")
+_VERL_NAMES = {"teacher_images": "positive_crop", "teacher_neg_images": "negative_crop"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def parse_row(record: object, image_root: Path, unread: Collection[str] = ()) ->
             if field_name(str(name)) == "answer":
                 raise PoliaError(f"found {name!r} but no 'answer'; rename it")
     fields = {name: record[name] for name in record if name not in unread and not _is_null(record[name])}
-    fields = from_verl_layout(fields)
+    fields = _from_verl_layout(fields)
     question = fields.pop("question", None)
     if question is None:
         raise PoliaError(f"missing field 'question' (found: {', '.join(map(str, fields)) or 'none'})")
@@ -74,6 +76,35 @@ def parse_row(record: object, image_root: Path, unread: Collection[str] = ()) ->
     if any(len(crop) > 1 for crop in crops):
         raise PoliaError("a row may bring one positive crop and one negative crop, not several")
     return Row(question, images, answer, boxes, fields, *(crop[0] if crop else None for crop in crops))
+
+
+def _from_verl_layout(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Renames the columns of V-Zero's verl layout to our own. A record without them is left as it is."""
+    fields = {_VERL_NAMES.get(name, name): value for name, value in record.items()}
+    if isinstance(fields.get("prompt"), list):
+        match fields["prompt"]:
+            case [{"role": "user", "content": str(content)}]:
+                fields["question"] = _verl_question(content, fields.get("images", []))
+                del fields["prompt"]
+            case _ if "question" not in fields:
+                raise PoliaError("'prompt' must be a single user message whose content is text")
+
+    details = fields.get("extra_info")
+    if isinstance(details, str) and "bbox_pixel" in details:
+        try:
+            details = json.loads(details)
+        except ValueError:
+            raise PoliaError(f"'extra_info' is not valid JSON: {details!r:.60}") from None
+    if isinstance(details, Mapping) and details.get("bbox_pixel") is not None:
+        fields.setdefault("boxes", details["bbox_pixel"])
+    return fields
+
+
+def _verl_question(content: str, images: object) -> str:
+    question, placeholders = _IMAGE_PLACEHOLDER.subn("", content)
+    if placeholders and isinstance(images, list) and images and placeholders != len(images):
+        raise PoliaError(f"the prompt has {placeholders} <image> placeholders for {len(images)} images")
+    return question
 
 
 def field_name(heading: str) -> str:
