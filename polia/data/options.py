@@ -16,7 +16,7 @@ class Sources:
     image_root: list[str] | None = option(None, "Where image paths start: one folder, or one per data file.")
 
     def rows(self) -> Rows:
-        return _load_all(self.data, self.image_root, "image_root")
+        return reduce(add, load_each(self.data, self.image_root, "image_root"))
 
 
 @dataclass
@@ -25,13 +25,11 @@ class Inputs(Sources):
     eval_image_root: list[str] | None = option(None, "Like image_root, for eval_data. By default its files' folders.")
 
     def eval_rows(self) -> Rows | None:
-        if self.eval_image_root and not self.eval_data:
+        if self.eval_data:
+            return reduce(add, load_each(self.eval_data, self.eval_image_root, "eval_image_root"))
+        if self.eval_image_root:
             raise PoliaError("eval_image_root needs eval_data")
-        return _load_all(self.eval_data, self.eval_image_root, "eval_image_root") if self.eval_data else None
-
-
-def _load_all(sources: list[str], roots: list[str] | None, name: str) -> Rows:
-    return reduce(add, load_each(sources, roots, name))
+        return None
 
 
 def load_each(sources: list[str], roots: list[str] | None, name: str) -> list[Rows]:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -28,7 +28,6 @@ class _Table:
     name: str
     records: _Records
     image_root: Path
-    place: Callable[[int], str] | None = None  # where a record stands in its file
 
 
 class Rows:
@@ -66,7 +65,9 @@ class Rows:
     def where(self, index: int) -> str:
         """The file and row, for a message. Rows count from 1; in a text file, blank lines and the header count too."""
         table, number = self._entries[index]
-        return f"{table.name}, {table.place(number) if table.place else f'row {number + 1}'}"
+        if isinstance(table.records, DelimitedRecords | _JsonLines):
+            return f"{table.name}, {table.records.place(number)}"
+        return f"{table.name}, row {number + 1}"
 
 
 RowSource = Rows | str | Path | Sequence[Any]
@@ -82,11 +83,10 @@ def load_rows(source: RowSource, *, image_root: str | Path | None = None) -> Row
         if image_root is not None:
             raise PoliaError("image_root has no effect on rows that are already loaded")
         return source
-    place = None
     if isinstance(source, str | Path):
         name, path = str(source), Path(source).expanduser()
         if path.is_file():
-            (records, place), folder = _read_file(path), path.parent
+            records, folder = _read_file(path), path.parent
         else:
             records, folder = read_data_set(name)
     elif hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, dict):
@@ -95,27 +95,25 @@ def load_rows(source: RowSource, *, image_root: str | Path | None = None) -> Row
         raise PoliaError(f"data must be a path, a hub id, a Dataset or a list of rows, not {type(source).__name__}")
     if len(records) == 0:
         raise PoliaError(f"{name} has no rows")
-    table = _Table(name, records, folder if image_root is None else Path(image_root).expanduser(), place)
+    table = _Table(name, records, folder if image_root is None else Path(image_root).expanduser())
     return Rows([(table, number) for number in range(len(records))])
 
 
-def _read_file(path: Path) -> tuple[_Records, Callable[[int], str] | None]:
+def _read_file(path: Path) -> _Records:
     suffix = path.suffix.lower()
     if suffix not in _FILE_SUFFIXES:
         raise PoliaError(f"{path}: a data file must end in {', '.join(_FILE_SUFFIXES)}")
     if suffix == ".parquet":
         from .parquet import read_parquet
 
-        return _undecoded(read_parquet(path)), None
+        return _undecoded(read_parquet(path))
     text = read_text(path)
     if suffix in (".csv", ".tsv"):
-        table = DelimitedRecords(path, text)
-        return table, table.place
+        return DelimitedRecords(path, text)
     # The content decides, since people save either form under either name.
     if re.match(r"\s*\[", text):
-        return _parse_json(text, f"{path}, line", 0), None
-    lines = _JsonLines(path, text)
-    return lines, lines.place
+        return _parse_json(text, f"{path}, line", 0)
+    return _JsonLines(path, text)
 
 
 class _JsonLines:
