@@ -12,7 +12,7 @@ from transformers import AutoModelForImageTextToText
 from bench.conftest import DEVICE
 from polia import EvalConfig, evaluate, load_rows
 from polia.demo import run as demo
-from polia.demo.held_out import save_held_out
+from polia.demo.harness import save_held_out
 from polia.demo.model import make_model
 from polia.demo.scenes import make_rows
 from polia.models.loading import config_and_processor

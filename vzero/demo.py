@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from PIL import Image, ImageDraw
 
-from polia.demo.harness import HELD_OUT_SCENES, demo_options, run_settings, show_results, warmup_config
-from polia.demo.held_out import save_held_out
+from polia.demo.harness import HELD_OUT_SCENES, demo_options, run_settings, save_held_out, show_results, warmup_config
 from polia.demo.model import make_model
 from polia.demo.scenes import SIDE
 from polia.method.warmup import Warmup

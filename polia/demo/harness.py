@@ -1,6 +1,7 @@
-"""What the demos share: their options, their settings and the table at the end."""
+"""What the demos share: their options, their settings, and what they print and save at the end."""
 
 import argparse
+import shlex
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from transformers.utils import logging as transformers_logging
 
+from ..files import write_lines
 from ..method.warmup import WarmupConfig
 from ..report.command import find_runs
 from ..report.page import try_report
@@ -79,3 +81,14 @@ def show_results(
     # Written again, since the scores above were taken after training.
     for report in filter(None, map(try_report, find_runs(folder))):
         print(f"Open in a browser: {report}")
+
+
+def save_held_out(rows: list[dict[str, Any]], folder: Path, model: Path) -> None:
+    """Saves the held-out scenes as a data file, for `polia eval`."""
+    (folder / "held-out").mkdir(exist_ok=True)
+    named = [row | {"image": f"held-out/{index}.png"} for index, row in enumerate(rows)]
+    for row, record in zip(rows, named, strict=True):
+        row["image"].save(folder / record["image"])
+    write_lines(folder / "held-out.jsonl", named)
+    command = ["--model", model, "--data", folder / "held-out.jsonl", "--output_dir", folder / "eval"]
+    print(f"For each scene's answer, and intervals: polia eval {shlex.join(map(str, command))}")

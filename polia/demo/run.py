@@ -9,8 +9,7 @@ import torch
 from ..method.config import PoliaConfig
 from ..method.polia import PoliaTrainer
 from ..method.warmup import WarmupTrainer
-from .harness import HELD_OUT_SCENES, demo_options, run_settings, show_results, warmup_config
-from .held_out import save_held_out
+from .harness import HELD_OUT_SCENES, demo_options, run_settings, save_held_out, show_results, warmup_config
 from .model import make_model
 from .scenes import COLOURS, SIDE, STEP, loosen, make_rows
 
@@ -44,12 +43,8 @@ def warm_up(folder: Path, seed: int, steps: int = WARMUP_STEPS) -> dict[str, flo
 
 def reinforce(start: Path, folder: Path, seed: int, steps: int = POLIA_STEPS, **changes: Any) -> dict[str, float]:
     """Trains the model in `start` with POLIA, and returns its held-out metrics. `changes` go to PoliaConfig."""
-    settings: dict[str, Any] = {
-        "per_device_train_batch_size": _POLIA_BATCH,
-        "learning_rate": 2e-4,
-        "warmup_steps": 5,
-        "eval_steps": 100,
-    }
+    settings: dict[str, Any] = {"per_device_train_batch_size": _POLIA_BATCH, "learning_rate": 2e-4}
+    settings |= {"warmup_steps": 5, "eval_steps": 100}
     config = PoliaConfig(**run_settings(folder, seed) | settings | changes)
     trainer = PoliaTrainer(start, config, make_rows(steps * _POLIA_BATCH, f"polia {seed}"), _held_out(seed))
     trainer.train()

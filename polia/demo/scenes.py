@@ -22,14 +22,12 @@ def make_rows(count: int, seed: str) -> list[dict[str, Any]]:
 def loosen(rows: list[dict[str, Any]], seed: str) -> list[dict[str, Any]]:
     """Rows that teach the format and roughly where to look: boxes are drawn loosely, and answers guessed."""
     rng = random.Random(seed)
-    return [
-        row
-        | {
-            "answer": rng.choice(("yes", "no") if row["answer"] in ("yes", "no") else ("1", "2", "3")),
-            "boxes": [_loose(box, rng) for box in row["boxes"]],
-        }
-        for row in rows
-    ]
+    return [_demonstration(row, rng) for row in rows]
+
+
+def _demonstration(row: dict[str, Any], rng: random.Random) -> dict[str, Any]:
+    guess = rng.choice(("yes", "no") if row["answer"] in ("yes", "no") else ("1", "2", "3"))
+    return row | {"answer": guess, "boxes": [_loose(box, rng) for box in row["boxes"]]}
 
 
 def _loose(box: Box, rng: random.Random) -> Box:
@@ -46,12 +44,8 @@ def _counting(rng: random.Random) -> dict[str, Any]:
     colours = [colour] * count + rng.choices(others, k=4 - count)
     image, boxes = _draw(colours, rng.sample(range(4), len(colours)), rng)
     in_reading_order = sorted(boxes[:count], key=lambda box: (box[1] // _CELL, box[0]))
-    return {
-        "image": image,
-        "question": f"How many shapes are {colour}?",
-        "answer": str(count),
-        "boxes": in_reading_order,
-    }
+    question = f"How many shapes are {colour}?"
+    return {"image": image, "question": question, "answer": str(count), "boxes": in_reading_order}
 
 
 def _relation(rng: random.Random) -> dict[str, Any]:
@@ -61,12 +55,9 @@ def _relation(rng: random.Random) -> dict[str, Any]:
     cells = [cell, rng.choice((cell ^ bit, cell ^ 3))]  # the second lies in the other column, or row
     cells += rng.sample([free for free in range(4) if free not in cells], rng.randint(0, 1))
     image, boxes = _draw([first, second, third][: len(cells)], cells, rng)
-    return {
-        "image": image,
-        "question": f"Is the {first} shape {relation} the {second} one?",
-        "answer": "yes" if boxes[0][axis] < boxes[1][axis] else "no",
-        "boxes": boxes[:2],
-    }
+    question = f"Is the {first} shape {relation} the {second} one?"
+    answer = "yes" if boxes[0][axis] < boxes[1][axis] else "no"
+    return {"image": image, "question": question, "answer": answer, "boxes": boxes[:2]}
 
 
 def _draw(colours: list[str], cells: list[int], rng: random.Random) -> tuple[Image.Image, list[Box]]:
