@@ -45,9 +45,8 @@ class GRPOTrainer(trl.GRPOTrainer):
 
         self._loss_arguments: dict[str, Any] | None = None  # set while a forward is to compute the fused loss
         self._fused: LossOutput
-        models = [
-            _inner(self.accelerator.unwrap_model(model)) for model in (self.model, self.ref_model) if model is not None
-        ]
+        models = [self.accelerator.unwrap_model(model) for model in (self.model, self.ref_model) if model is not None]
+        models = [model.get_base_model() if hasattr(model, "get_base_model") else model for model in models]
         if obstacle := head_obstacle(self, models[0]):
             logger.warning("polia's kernels lack %s, so TRL's own head and loss run.", obstacle)
         else:
@@ -122,7 +121,3 @@ class GRPOTrainer(trl.GRPOTrainer):
             for name, value in metrics.items():
                 self._metrics[mode][f"polia/{name}"].append(value)
         return batch
-
-
-def _inner(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
