@@ -52,21 +52,17 @@ def _gqa(record: Record) -> Record:
 
 def _mathvista(record: Record) -> Record:
     choices, answer = record["choices"] or [], record["answer"]
-    return _row(
-        record["decoded_image"],
-        record["query"],
-        ascii_uppercase[choices.index(answer)] if answer in choices else answer,
-        decimals=record["precision"] if record["answer_type"] == "float" else None,
-    )
+    reference = ascii_uppercase[choices.index(answer)] if answer in choices else answer
+    decimals = record["precision"] if record["answer_type"] == "float" else None
+    return _row(record["decoded_image"], record["query"], reference, decimals=decimals)
 
 
 def _mathvision(record: Record) -> Record:
     question, options = record["question"], record["options"]
     if options:
         # Where the options are pictures, each one's text is just its letter.
-        question = _multiple_choice(
-            question, [] if ascii_uppercase.startswith("".join(options)) else _lettered(options)
-        )
+        are_pictures = ascii_uppercase.startswith("".join(options))
+        question = _multiple_choice(question, [] if are_pictures else _lettered(options))
     return _row(record["decoded_image"], question, record["answer"])
 
 
@@ -88,9 +84,8 @@ def _hrbench(record: Record) -> Record:
 
 
 def _zoombench(record: Record) -> Record:
-    return _row(
-        record["image"], record["query"], record["response"], boxes=record["bbox"], category=record["question_type"]
-    )
+    row = _row(record["image"], record["query"], record["response"])
+    return row | {"boxes": record["bbox"], "category": record["question_type"]}
 
 
 def _mme_realworld(record: Record) -> Record:
@@ -135,38 +130,25 @@ def _hr(split: str) -> Benchmark:
 
 
 _PLAIN = "image", "question", "answer"
+_MATHVISTA = "decoded_image", "query", "choices", "answer", "answer_type", "precision"
+_MATHVISION = "decoded_image", "question", "options", "answer"
+_MME = *_PLAIN, "question_id", "category"
+_ZOOM = "image", "query", "response", "bbox", "question_type"
+_REALWORLD = "bytes", "question", "multi-choice options", "answer"
 BENCHMARKS: Mapping[str, Benchmark] = {
     "vsr": Benchmark("cambridgeltl/vsr_random", "test", ("image", "caption", "label"), _vsr),
     "tallyqa": Benchmark("vikhyatk/tallyqa-test", "test", ("image", "qa"), _tallyqa),
     "gqa": Benchmark("lmms-lab/GQA", "testdev_balanced_instructions:testdev", ("imageId", "question", "answer"), _gqa),
-    "mathvista": Benchmark(
-        "AI4Math/MathVista",
-        "testmini",
-        ("decoded_image", "query", "choices", "answer", "answer_type", "precision"),
-        _mathvista,
-    ),
-    "mathvision": Benchmark(
-        "MathLLMs/MathVision", "test", ("decoded_image", "question", "options", "answer"), _mathvision
-    ),
+    "mathvista": Benchmark("AI4Math/MathVista", "testmini", _MATHVISTA, _mathvista),
+    "mathvision": Benchmark("MathLLMs/MathVision", "test", _MATHVISION, _mathvision),
     "logicvista": Benchmark("lscpku/LogicVista", "test", _PLAIN, _plain),
-    "mme": Benchmark(
-        "lmms-lab/MME", "test", (*_PLAIN, "question_id", "category"), _mme, ("sum out of 2,800", _mme_sum)
-    ),
+    "mme": Benchmark("lmms-lab/MME", "test", _MME, _mme, ("sum out of 2,800", _mme_sum)),
     "vstar": Benchmark("craigwu/vstar_bench", "test", ("image", "text", "label", "category"), _vstar),
     "hrbench4k": _hr("hrbench_4k"),
     "hrbench8k": _hr("hrbench_8k"),
     "zoombench": Benchmark(
-        "inclusionAI/ZoomBench",
-        "test",
-        ("image", "query", "response", "bbox", "question_type"),
-        _zoombench,
-        ("letter, or judge if open", _letter_or_judge),
+        "inclusionAI/ZoomBench", "test", _ZOOM, _zoombench, ("letter, or judge if open", _letter_or_judge)
     ),
     "mmstar": Benchmark("Lin-Chen/MMStar", "val", _PLAIN, _plain),
-    "mme-realworld-lite": Benchmark(
-        "yifanzhang114/MME-RealWorld-lite-lmms-eval",
-        "train",
-        ("bytes", "question", "multi-choice options", "answer"),
-        _mme_realworld,
-    ),
+    "mme-realworld-lite": Benchmark("yifanzhang114/MME-RealWorld-lite-lmms-eval", "train", _REALWORLD, _mme_realworld),
 }

@@ -59,9 +59,8 @@ def _compare(name: str, folders: Sequence[Path]) -> list[Record]:
         return []
     print(_table(name, pairs))
     if len(pairs) < max(len(first), len(second)):
-        print(
-            f"Left out: {len(first) - len(pairs):,} rows only in the first, {len(second) - len(pairs):,} in the second."
-        )
+        only_first, only_second = len(first) - len(pairs), len(second) - len(pairs)
+        print(f"Left out: {only_first:,} rows only in the first, {only_second:,} in the second.")
     settings = [side["settings"] | {"judge_model": side.get("judge_model")} for side in (first_results, second_results)]
     if differing := [setting for setting, value in settings[0].items() if settings[1].get(setting) != value]:
         print(f"The two differ in {', '.join(differing)}.")
@@ -73,11 +72,8 @@ def _compare(name: str, folders: Sequence[Path]) -> list[Record]:
         texts = before["question"], before.get("reference"), before.get("answer"), after.get("answer")
         verdict = "now right" if after["accuracy"] else "now wrong"
         place = results.printable(str(after.get("source")).rpartition(", ")[2])
-        print(
-            "  {}, {}: {} [{}] {} -> {}".format(
-                verdict, place, *(results.printable(text or "(none)") for text in texts)
-            )
-        )
+        question, reference, old, new = (results.printable(text or "(none)") for text in texts)
+        print(f"  {verdict}, {place}: {question} [{reference}] {old} -> {new}")
     if len(flipped) > _SHOWN_ROWS:
         print(f"  and {len(flipped) - _SHOWN_ROWS:,} more; --changes FILE saves them all")
     print()

@@ -54,8 +54,7 @@ def _variance_of_mean(values: Sequence[float], images: Sequence[Hashable]) -> tu
         by_image[image] += value - mean
 
     def variance(residuals: Sequence[float]) -> float:
-        return (
-            sum(residual**2 for residual in residuals) * len(residuals) / max(len(residuals) - 1, 1) / len(values) ** 2
-        )
+        squares = sum(residual**2 for residual in residuals)
+        return squares * len(residuals) / max(len(residuals) - 1, 1) / len(values) ** 2
 
     return max(variance(list(by_image.values())), variance([value - mean for value in values])), len(by_image)

@@ -32,13 +32,8 @@ def describe_row(row: Row, source: str, extra_columns: Sequence[str]) -> Record:
 
 
 def describe_output(rollout: Rollout) -> Record:
-    completion = rollout.completion
-    return {
-        "output": rollout.text,
-        "tokens": len(completion.token_ids),
-        "truncated": completion.truncated,
-        "boxes": rollout.boxes,
-    }
+    tokens, truncated = len(rollout.completion.token_ids), rollout.completion.truncated
+    return {"output": rollout.text, "tokens": tokens, "truncated": truncated, "boxes": rollout.boxes}
 
 
 def score(row: Record, output: Record, *, thinking: bool) -> Record:
@@ -58,12 +53,9 @@ def add_judge_scores(predictions: Sequence[Record], judge: Judge, folder: Path) 
     """Scores are saved as they come, so that none is paid for twice. A missing one is asked for again next time."""
     journal = Journal(folder / f"judge-{judge.identity}.jsonl", {"format": FORMAT, "job": "judge"}, _JUDGE_FIELDS)
     known = {record["case"]: record["score"] for record in journal.records}
-    cases = [
-        (record, (record["question"], record["reference"], record["answer"]))
-        for record in predictions
-        if record["reference"]
-    ]
-    waiting = list(dict.fromkeys(case for _, case in cases if digest(case) not in known))
+    answerable = [record for record in predictions if record["reference"]]
+    cases = [(record["question"], record["reference"], record["answer"]) for record in answerable]
+    waiting = list(dict.fromkeys(case for case in cases if digest(case) not in known))
     with tqdm(desc="Judging", total=len(waiting), leave=False, delay=1) as bar:
         for start in range(0, len(waiting), _CASES_PER_SAVE):
             asked = waiting[start : start + _CASES_PER_SAVE]
@@ -72,5 +64,5 @@ def add_judge_scores(predictions: Sequence[Record], judge: Judge, folder: Path) 
             journal.add([{"case": case, "score": value} for case, value in scores.items()])
             known |= scores
             bar.update(len(asked))
-    for prediction, case in cases:
+    for prediction, case in zip(answerable, cases, strict=True):
         prediction["judge"] = known.get(digest(case))

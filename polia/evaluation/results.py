@@ -22,16 +22,13 @@ _PREDICTION_FIELDS = {"id": str, "image": str, "question": str, **dict.fromkeys(
 
 def summarise(predictions: Sequence[Record]) -> Record:
     """A score is absent where it does not apply to a row, and None where it could not be had."""
-    summary = _estimates(predictions)
     categories = {name: members for name, members in grouped(predictions, "category").items() if name is not None}
-    return summary | {
+    wrong = [record["answer"] or "" for record in predictions if record.get("accuracy") == 0]
+    return _estimates(predictions) | {
         "categories": {name: _estimates(categories[name]) for name in sorted(categories)},
         "truncated": sum(record["truncated"] for record in predictions),
         "no_answer": sum(not record["answer"] for record in predictions),
-        "wordy": sum(
-            record.get("accuracy") == 0 and len((record["answer"] or "").split()) > _SHORT_WORDS
-            for record in predictions
-        ),
+        "wordy": sum(len(answer.split()) > _SHORT_WORDS for answer in wrong),
         "no_boxes": sum(record.get("boxes") == [] for record in predictions),
         "judge_missing": sum(record.get("judge", 0) is None for record in predictions),
     }
@@ -41,9 +38,8 @@ def _estimates(predictions: Sequence[Record]) -> Record:
     estimates: Record = {"rows": len(predictions)}
     for metric in METRICS:
         if scored := [record for record in predictions if record.get(metric) is not None]:
-            estimates[metric] = mean_score(
-                [record[metric] for record in scored], [record["image"] for record in scored]
-            )._asdict()
+            scores, images = [record[metric] for record in scored], [record["image"] for record in scored]
+            estimates[metric] = mean_score(scores, images)._asdict()
     return estimates
 
 
