@@ -57,9 +57,8 @@ def binned(series: Series) -> Binned:
 
 def lay_out(series: dict[str, Series], last_step: int) -> Chart:
     curves = {name: binned(curve) for name, curve in series.items()}
-    y_ticks = _ticks(
-        min(curve.lows.min() for curve in curves.values()), max(curve.highs.max() for curve in curves.values())
-    )
+    extremes = np.concatenate([(curve.lows.min(), curve.highs.max()) for curve in curves.values()])
+    y_ticks = _ticks(extremes.min(), extremes.max())
     x_end = max(last_step, 1)
 
     def x(steps: np.ndarray) -> list[float]:
@@ -77,11 +76,8 @@ def lay_out(series: dict[str, Series], last_step: int) -> Chart:
         markers = list(map(Marker, x(steps), y(means), map(round, steps), means)) if len(steps) <= _MAX_MARKERS else []
         lines.append(Line(name, means[0], means[-1], points(steps, means), band, markers))
     x_ticks = np.array([tick for tick in _ticks(0, x_end) if tick <= x_end and tick.is_integer()])
-    return Chart(
-        lines,
-        [(place, f"{tick:,.0f}") for place, tick in zip(x(x_ticks), x_ticks, strict=True)],
-        [(place, f"{tick:g}") for place, tick in zip(y(y_ticks), y_ticks, strict=True)],
-    )
+    x_labels, y_labels = [f"{tick:,.0f}" for tick in x_ticks], [f"{tick:g}" for tick in y_ticks]
+    return Chart(lines, list(zip(x(x_ticks), x_labels, strict=True)), list(zip(y(y_ticks), y_labels, strict=True)))
 
 
 def _ticks(low: float, high: float) -> np.ndarray:

@@ -79,10 +79,9 @@ def _number(value: float | None) -> str:
 
 
 def _duration(seconds: float) -> str:
-    unit, size = next(
-        pair for pair in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)) if pair[1] <= max(seconds, 1e-3)
-    )
-    return f"{_number(seconds / size)} {unit}"
+    units = {"h": 3600, "min": 60, "s": 1, "ms": 1e-3}
+    unit = next((name for name, size in units.items() if size <= seconds), "ms")
+    return f"{_number(seconds / units[unit])} {unit}"
 
 
 def _letters(index: int) -> str:

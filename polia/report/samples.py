@@ -4,7 +4,8 @@ import json
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+
+from pydantic import TypeAdapter
 
 from ..files import write_whole
 from ..run_folder import SAMPLES_FOLDER
@@ -68,20 +69,14 @@ def write_snapshot(run: Path, step: int, groups: list[Group]) -> None:
 def read_snapshots(run: Path) -> tuple[dict[int, list[Group]], list[str]]:
     """The groups by step, and a sentence on each file that was left out."""
     snapshots, problems = {}, []
+    reader = TypeAdapter(list[Group])
     for step, path in snapshot_files(run).items():
         try:
             stored = json.loads(path.read_bytes())
             if stored["format"] > FORMAT:
                 problems.append(f"{path.name} is left out: it has format {stored['format']}, from a newer polia.")
             else:
-                snapshots[step] = [_group(**group) for group in stored["groups"]]
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+                snapshots[step] = reader.validate_python(stored["groups"])
+        except (OSError, ValueError, KeyError, TypeError):
             problems.append(f"{path.name} is left out: it cannot be read.")
     return snapshots, problems
-
-
-def _group(pictures: list[Any], rollouts: list[Any], **rest: Any) -> Group:
-    samples = [Sample(**sample | {"boxes": [WrittenBox(**box) for box in sample["boxes"]]}) for sample in rollouts]
-    if not all(isinstance(value, int | float | None) for sample in samples for value in sample.figures.values()):
-        raise TypeError
-    return Group(pictures=[Picture(**picture) for picture in pictures], rollouts=samples, **rest)
