@@ -96,9 +96,8 @@ class Judge:
             raise PoliaError('a judge needs the openai package: pip install -e ".[judge]"') from None
         self.model, self._concurrency = model, concurrency
         self.identity = hashlib.sha256(json.dumps([url, model, _INSTRUCTION]).encode()).hexdigest()[:16]
-        transport = openai.DefaultHttpxClient(
-            event_hooks={"request": [partial(_set_headers, key)]}, follow_redirects=False
-        )
+        hooks = {"request": [partial(_set_headers, key)]}
+        transport = openai.DefaultHttpxClient(event_hooks=hooks, follow_redirects=False)
         self._client = openai.OpenAI(
             base_url=url, api_key="unused", max_retries=retries, timeout=timeout, http_client=transport
         )
@@ -113,9 +112,8 @@ class Judge:
 
     def __call__(self, completions: list[str], rows: list[Row]) -> list[float | None]:
         pairs = zip(completions, rows, strict=True)
-        scores = iter(
-            self.grade([(row.question, row.answer, extract_answer(text)) for text, row in pairs if row.answer])
-        )
+        cases = [(row.question, row.answer, extract_answer(text)) for text, row in pairs if row.answer]
+        scores = iter(self.grade(cases))
         return [next(scores) if row.answer else None for row in rows]
 
     def grade(self, cases: Sequence[tuple[str, str, str | None]]) -> list[float | None]:
@@ -130,9 +128,13 @@ class Judge:
             nonlocal unanswered
             if unanswered >= _MOST_UNANSWERED:
                 return _Failure("not sent, as the server had stopped answering")
-            outcome = self._outcome(case)
-            unanswered = unanswered + 1 if isinstance(outcome, _NoReply) else 0
-            return outcome
+            try:
+                score = self._cached_score(case)
+            except _Failure as failure:  # and so not cached
+                unanswered = unanswered + 1 if isinstance(failure, _NoReply) else 0
+                return failure
+            unanswered = 0
+            return score
 
         with ThreadPoolExecutor(self._concurrency) as pool:
             outcomes: dict[object, float | _Failure] = dict(zip(asked, pool.map(ask, asked), strict=True))
@@ -141,12 +143,6 @@ class Judge:
             logger.warning("%d of %d calls to the judge gave no score: %s.", failures.total(), len(asked), causes)
         scores = (outcomes.get(case, 0.0) for case in cases)
         return [None if isinstance(score, _Failure) else score for score in scores]
-
-    def _outcome(self, case: _Case) -> float | _Failure:
-        try:
-            return self._cached_score(case)
-        except _Failure as failure:  # and so not cached
-            return failure
 
     def _score(self, case: _Case) -> float:
         import openai

@@ -43,9 +43,8 @@ def read_options(question: str) -> Options:
         return options
     # Within a line, "A." may close a sentence about a point: it needs a heading before it, or brackets.
     start = heading.end() if (heading := _HEADING.search(question)) else len(question)
-    return _longest_run(
-        question, (label for label in _INLINE_LABEL.finditer(question) if label[1] or label.start() >= start)
-    )
+    labels = (label for label in _INLINE_LABEL.finditer(question) if label[1] or label.start() >= start)
+    return _longest_run(question, labels)
 
 
 def _longest_run(question: str, labels: Iterable[re.Match[str]]) -> Options:
@@ -62,11 +61,10 @@ def _longest_run(question: str, labels: Iterable[re.Match[str]]) -> Options:
     run = max(reversed(runs), key=len, default=[])
     if len(run) < 2:
         return {}
+    letters = [label[2].upper() for label in run]
     stops = [label.start() for label in run[1:]] + [len(question)]
     texts = (question[label.end() : stop].partition("\n")[0] for label, stop in zip(run, stops, strict=True))
-    return {
-        label[2].upper(): plain(text[:MAX_TEXT_LENGTH].rstrip(" ,;\r")) for label, text in zip(run, texts, strict=True)
-    }
+    return {letter: plain(text[:MAX_TEXT_LENGTH].rstrip(" ,;\r")) for letter, text in zip(letters, texts, strict=True)}
 
 
 def _picks(text: str, options: Options, *, is_reference: bool = False) -> set[str]:

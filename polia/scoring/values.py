@@ -35,11 +35,8 @@ def _same_phrase(answer: str, reference: str, question: str, decimals: int | Non
     if words(reference) in (("yes",), ("no",)) and _VERDICT.match(answer):
         verdict, *rest = words(answer)
         taken_back = rest[:1] == ["or"] or (verdict == "yes" and rest[-1:] == ["not"])
-        return (
-            (verdict,) == words(reference)
-            and not taken_back
-            and not {"no" if verdict == "yes" else "yes", *DOUBTS} & {*rest}
-        )
+        doubted = {"no" if verdict == "yes" else "yes", *DOUBTS} & {*rest}
+        return (verdict,) == words(reference) and not taken_back and not doubted
     if ("=" in answer) != ("=" in reference):
         answer, reference = _NAMED.sub("", answer), _NAMED.sub("", reference)
     given, wanted = read_quantity(answer), read_quantity(reference)
