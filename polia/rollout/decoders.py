@@ -120,9 +120,25 @@ class Prefilled(NamedTuple):
 def prefill(model: PreTrainedModel, prompts: Sequence[Segment]) -> Prefilled:
     kv_cache: dict[nn.Module, list[Tensor]] = defaultdict(list)
     recurrent_states: dict[nn.Module, list[RecurrentState]] = defaultdict(list)
+
+    def run(packed: PackedSequence) -> Tensor:
+        """Each prompt's last state. What the layers will need again is added to `kv_cache` and `recurrent_states`."""
+        lengths = [len(placement.own) for placement in packed.placements]
+
+        def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
+            kv_cache[layer] += torch.cat([key, value]).movedim(2, 0).split(lengths)
+            return packed.attention(layer, query, key, value, scaling)
+
+        def recur(layer: nn.Module, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+            outputs, left = packed.recurrence.run(layer, mixed, decay, beta)
+            recurrent_states[layer].append(left)
+            return outputs
+
+        return packed.run(attend, recur)[[placement.own[-1] for placement in packed.placements]]
+
     sequences = [PackedSequence(model, part) for part in _within_budget(prompts)]
     return Prefilled(
-        torch.cat([_prefill_packed(packed, kv_cache, recurrent_states) for packed in sequences]),
+        torch.cat([run(packed) for packed in sequences]),
         torch.tensor([position for packed in sequences for position in packed.next_positions], device=model.device),
         kv_cache,
         {layer: RecurrentState(*map(torch.cat, zip(*parts, strict=True))) for layer, parts in recurrent_states.items()},
@@ -139,27 +155,6 @@ def _within_budget(prompts: Sequence[Segment]) -> list[list[Segment]]:
         parts[-1].append(prompt)
         room -= len(prompt.token_ids)
     return parts
-
-
-def _prefill_packed(
-    packed: PackedSequence,
-    kv_cache: dict[nn.Module, list[Tensor]],
-    recurrent_states: dict[nn.Module, list[RecurrentState]],
-) -> Tensor:
-    """Each prompt's last state. What the layers will need again is added to `kv_cache` and `recurrent_states`."""
-
-    def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
-        kv_cache[layer] += (
-            torch.cat([key, value]).movedim(2, 0).split([len(placement.own) for placement in packed.placements])
-        )
-        return packed.attention(layer, query, key, value, scaling)
-
-    def recur(layer: nn.Module, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
-        outputs, left = packed.recurrence.run(layer, mixed, decay, beta)
-        recurrent_states[layer].append(left)
-        return outputs
-
-    return packed.run(attend, recur)[[placement.own[-1] for placement in packed.placements]]
 
 
 class CopyingDecoder:

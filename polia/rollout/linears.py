@@ -24,15 +24,12 @@ def prepack_linear(layer: nn.Linear) -> Callable[[Tensor], Tensor] | None:
         device = weight.device.type
         # Some models turn autocast off around a layer.
         return lambda inputs: linear(inputs, *(rounded if torch.is_autocast_enabled(device) else (weight, bias)))
-    if weight.is_cpu and dtype == torch.float32 and weight.numel() >= _SMALLEST_PACKED and _has_onednn():
+    has_onednn = weight.is_cpu and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if has_onednn and dtype == torch.float32 and weight.numel() >= _SMALLEST_PACKED:
         # BLAS rearranges the weight in every GEMM, and with few tokens that is most of the work.
         packed = torch.ops.mkldnn._reorder_linear_weight(weight)
         return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
     return None
-
-
-def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 @contextmanager

@@ -32,9 +32,8 @@ class StaticDecoder:
         # By attention layer, [prompts or slots, capacity, 2, kv heads, D].
         self._prompt_kv_cache = {layer: pad_sequence(kv_cache.pop(layer), batch_first=True) for layer in list(kv_cache)}
         self._rollout_kv_cache = {layer: kv_cache[:, :0] for layer, kv_cache in self._prompt_kv_cache.items()}
-        self._prompt_lengths = torch.tensor(
-            [len(prompt.token_ids) for prompt in prompts], dtype=torch.int32, device=device
-        )
+        lengths = [len(prompt.token_ids) for prompt in prompts]
+        self._prompt_lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
         self._prompt_of_slot = self._slot_of_sequence = torch.arange(len(prompts), device=device)
         self._length = self._capacity = 0
         self._length_on_device = torch.zeros((), dtype=torch.int32, device=device)
