@@ -60,10 +60,8 @@ class FlashTreeAttention:
         placements = [segment for segment in placements if segment.own]
         self._queries = Lengths.of([len(segment.own) for segment in placements], device)
         self._keys = Lengths.of([segment.context + len(segment.own) for segment in placements], device)
-        parts = [
-            torch.arange(part.start, part.stop) for segment in placements for part in (*segment.ancestors, segment.own)
-        ]
-        self._key_index = torch.cat(parts).to(device)
+        parts = [part for segment in placements for part in (*segment.ancestors, segment.own)]
+        self._key_index = torch.cat([torch.arange(part.start, part.stop) for part in parts]).to(device)
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
         if not torch.is_grad_enabled():
@@ -100,9 +98,8 @@ class MaskedTreeAttention:
             queries = max(len(segment.own) for segment in members)
             keys, contexts = queries, None
             if members[0].ancestors:
-                keys = (
-                    -(-max(segment.context + len(segment.own) for segment in members) // KEY_ALIGNMENT) * KEY_ALIGNMENT
-                )
+                longest = max(segment.context + len(segment.own) for segment in members)
+                keys = -(-longest // KEY_ALIGNMENT) * KEY_ALIGNMENT
                 lengths = [segment.context for segment in members]
                 contexts = torch.tensor(lengths[:1] if len(set(lengths)) == 1 else lengths, device=device)
             self._buckets.append(_Bucket(len(members), queries, keys, contexts))

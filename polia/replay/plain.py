@@ -37,6 +37,5 @@ def plain_inputs(model: PreTrainedModel, prefix: Path, completions: Sequence[Ten
         types = torch.cat([segment.token_type_ids[name] for segment in prefix], dim=1)
         # A prompt ends in text, so its last token type is the right one for a completion's tokens.
         shared[name] = types[:, torch.arange(token_ids.shape[1]).clamp_max(len(prefix_ids) - 1)].to(model.device)
-    return {"input_ids": token_ids.to(model.device)} | {
-        name: torch.cat([x] * len(sequences)) for name, x in shared.items()
-    }
+    repeated = {name: torch.cat([x] * len(sequences)) for name, x in shared.items()}
+    return {"input_ids": token_ids.to(model.device)} | repeated

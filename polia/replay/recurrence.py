@@ -95,25 +95,21 @@ class TreeRecurrence:
         by_depth = sorted(self._placements, key=lambda segment: len(segment.ancestors))
         for _, level in groupby(by_depth, key=lambda segment: len(segment.ancestors)):
             for members in by_size(list(level)):
-                places = pad_sequence(
-                    [torch.arange(segment.own.start, segment.own.stop) for segment in members], batch_first=True
-                )
+                rows = [torch.arange(segment.own.start, segment.own.stop) for segment in members]
+                places = pad_sequence(rows, batch_first=True)
                 lengths = torch.tensor([len(segment.own) for segment in members])
                 real = torch.arange(places.shape[1]) < lengths[:, None]
-                parents = torch.tensor(
-                    [state_of[segment.ancestors[-1]] if segment.ancestors else 0 for segment in members]
-                )
+                parents = [state_of[segment.ancestors[-1]] if segment.ancestors else 0 for segment in members]
                 kept = [index for index, segment in enumerate(members) if segment.own in needed]
                 for index in kept:
                     state_of[members[index].own] = len(state_of) + 1
-                batches.append(_Batch(places, real[..., None], lengths, parents, torch.tensor(kept).long()))
+                batches.append(
+                    _Batch(places, real[..., None], lengths, torch.tensor(parents), torch.tensor(kept).long())
+                )
         slots = torch.cat([batch.real.flatten() for batch in batches]).nonzero()[:, 0]
         order = slots[torch.cat([batch.places.flatten() for batch in batches])[slots].argsort()]
-        return (
-            [_Batch(*(part.to(self._device) for part in batch)) for batch in batches],
-            order.to(self._device),
-            torch.tensor([state_of[root] for root in roots], device=self._device),
-        )
+        batches = [_Batch(*(part.to(self._device) for part in batch)) for batch in batches]
+        return batches, order.to(self._device), torch.tensor([state_of[root] for root in roots], device=self._device)
 
     def __call__(self, layer: nn.Module, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         return self.run(layer, mixed, decay, beta)[0]
