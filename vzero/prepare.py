@@ -1,16 +1,20 @@
 """Has a grounding model propose each row's evidence box, so that V-Zero needs no annotation at all."""
 
 import hashlib
+import json
+import logging
+import os
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
 from polia.data.fingerprint import digest, row_fingerprint
-from polia.data.images import Size, image_digest
+from polia.data.images import ImageSource, Size, image_digest, load_image
 from polia.data.rows import Box, Row, is_proper
 from polia.data.screening import screen
 from polia.data.sources import Rows, RowSource, load_rows
@@ -18,12 +22,14 @@ from polia.errors import PoliaError
 from polia.evaluation.config import DecodingConfig
 from polia.evaluation.evaluator import Evaluator, SavedModelEvaluator
 from polia.evaluation.journal import PROGRESS_FILE, Journal, Record
-from polia.files import sole_writer
+from polia.files import sole_writer, write_lines, writing
 from polia.models import loading
 from polia.models.prompts import PromptEncoder, PromptSettings
 from polia.rollout.reading import Rollout
 
-from .prepared_files import write_results
+from .contact_sheet import draw_contact_sheet
+
+logger = logging.getLogger(__name__)
 
 PROGRESS_FORMAT = 2
 _PROMPT = PromptSettings(
@@ -69,7 +75,7 @@ def propose_boxes(model: str | Path, data: RowSource, config: DecodingConfig) ->
             raise PoliaError(f"{progress} is damaged: it has more lines than there are rows; choose another output_dir")
         for batch in _propose(evaluator, rows, len(journal.records)):
             journal.add(batch)
-        write_results(folder, rows, journal.records, skipped)
+        _write_results(folder, rows, journal.records, skipped)
 
 
 def _migrate(model: str | Path, rows: Rows, job: Record) -> Record:
@@ -115,3 +121,49 @@ def _proposal(rollout: Rollout) -> Record:
         return {"boxes": list(dict.fromkeys(clipped))}
     reason = "no box lies in the image" if rollout.boxes else "no box was written"
     return {"reason": reason + " before max_completion_length" * rollout.completion.truncated, "output": rollout.text}
+
+
+def _write_results(folder: Path, rows: Rows, proposals: list[Record], skipped: list[str]) -> None:
+    grounded = [index for index, proposal in enumerate(proposals) if "boxes" in proposal]
+    failed = [index for index, proposal in enumerate(proposals) if "boxes" not in proposal]
+
+    def with_boxes(index: int) -> Row:
+        return replace(rows[index], boxes=tuple(map(tuple, proposals[index]["boxes"])))
+
+    dropped: set[str] = set()
+    records = (_record(with_boxes(i), rows.column(i, "answer"), folder, dropped) for i in grounded)
+    write_lines(folder / "train.jsonl", records)
+    if dropped:
+        logger.warning("JSON cannot hold %s, so train.jsonl lacks that.", " or ".join(sorted(dropped)))
+    reports = ({"source": rows.where(i), "question": rows[i].question} | proposals[i] for i in failed)
+    write_lines(folder / "ungrounded.jsonl", chain(reports, ({"reason": fault} for fault in skipped)))
+    if not grounded:
+        raise PoliaError(f"the model grounded none of the {len(rows)} rows; see {folder / 'ungrounded.jsonl'}")
+    with writing(folder / "contact-sheet.jpg"):
+        draw_contact_sheet(grounded, with_boxes).save(folder / "contact-sheet.jpg", quality=90)
+    logger.info("%d rows are in %s; contact-sheet.jpg shows their crops.", len(grounded), folder / "train.jsonl")
+    if left_out := len(failed) + len(skipped):
+        logger.warning("%d rows could not be grounded; %s lists them.", left_out, folder / "ungrounded.jsonl")
+
+
+def _record(row: Row, answer: object, folder: Path, dropped: set[str]) -> Record:
+    def stored(image: ImageSource) -> str:
+        if not isinstance(image, Path):
+            path = folder / "images" / f"{image_digest(image)[:32]}.png"
+            path.parent.mkdir(exist_ok=True)
+            load_image(image).save(path, compress_level=1)
+            image = path
+        return os.path.relpath(image.resolve(), folder.resolve())
+
+    record: Record = {"images": list(map(stored, row.images)), "question": row.question, "boxes": row.boxes}
+    crops = {"positive_crop": row.positive_crop, "negative_crop": row.negative_crop}
+    record |= {name: stored(crop) for name, crop in crops.items() if crop is not None}
+    # The boxes are in the image's own pixels, whatever size the row stated.
+    others = {name: value for name, value in row.extra.items() if name not in ("width", "height")}
+    for name, value in (others if answer is None else {"answer": answer} | others).items():
+        try:
+            json.dumps(value)
+            record[name] = value
+        except TypeError:
+            dropped.add(name)
+    return record
