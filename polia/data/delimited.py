@@ -1,6 +1,8 @@
 """Reads CSV and TSV. Cells are text, so an answer such as `007` or `NA` stays as it is written."""
 
+import ast
 import csv
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import PoliaError
-from .cells import read_paths
 from .rows import CROP_FIELDS, IMAGE_FIELDS, field_name
 
 _DELIMITERS = ",;\t|"
@@ -20,6 +21,10 @@ _PANDAS_UNNAMED = re.compile(r"Unnamed: [\d.]+")
 _FAILED_FORMULA = re.compile(r"#(N/A|NAME\?|(VALUE|REF|NUM|NULL|DIV/0)!)")
 _PRINTED_EXPONENT = re.compile(r"-?\d(?:\.\d+)?([eE])([-+]\d\d)")
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,\d+(E[-+]?\d+| ?%)?", re.I)
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_QUOTED_LIST = re.compile(rf"[\[(](?:\s*+{_QUOTED}\s*+,?)*+\s*[\])]")
+# A file's name may hold a comma, so one divides paths only where it follows an image's extension.
+_END_OF_PATH = re.compile(r"(\.(?:avif|bmp|gif|jpe?g|png|tiff?|webp)) *+(?:[,;|\n]\s*|$)", re.I)
 
 
 class DelimitedRecords:
@@ -77,7 +82,20 @@ class DelimitedRecords:
             if number[1] == "E" and int(number[2]) >= 11:
                 raise PoliaError(f"the answer {cell:.60} looks like a long number that Excel rounded; write it in full")
             return float(cell)  # pandas writes 0.00001 as 1e-05, which no model would answer
-        return read_paths(cell) if name in IMAGE_FIELDS + CROP_FIELDS else cell
+        return _read_paths(cell) if name in IMAGE_FIELDS + CROP_FIELDS else cell
+
+
+def _read_paths(text: str) -> list[Any]:
+    """From JSON, a list as Python or NumPy prints it, or `a.png; b.png`."""
+    if not _QUOTED_LIST.fullmatch(text):
+        return [path for path in _END_OF_PATH.sub("\\1\0", text).split("\0") if path]
+    if "\\" not in text:
+        return [quoted[1:-1] for quoted in re.findall(_QUOTED, text)]
+    try:
+        # One by one: NumPy prints no commas, and Python would join neighbouring strings.
+        return [(json.loads if quoted[0] == '"' else ast.literal_eval)(quoted) for quoted in re.findall(_QUOTED, text)]
+    except (ValueError, SyntaxError):
+        raise PoliaError(f"the list of images {text:.60} has a stray backslash; write paths with /") from None
 
 
 def _find_header(path: Path, text: str) -> tuple[str, int, tuple[str, ...]]:

@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
@@ -15,7 +16,6 @@ import numpy as np
 from PIL import Image
 
 from ..errors import PoliaError
-from .cells import read_boxes
 from .images import ImageSource, Size
 
 MAX_BOXES_PER_ROW = 1_000
@@ -35,6 +35,10 @@ _LIKE_BOXES = re.compile(r"(gt_?|true_?)?(b|bounding_?)?box(e?s)?(_2d)?", re.I)
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _IMAGE_PLACEHOLDER = re.compile(r"<image>\n?")
 _VERL_NAMES = {"teacher_images": "positive_crop", "teacher_neg_images": "negative_crop"}
+# What printing adds around NumPy's values, as in `[array([1, 2, 3, 4], dtype=int32)]` and `np.float64(1.0)`.
+_NUMPY_NUMBER = re.compile(r"np\.\w{1,9}\(([^()]*)\)")
+_NUMPY_WORDS = re.compile(r"array(?=\()|dtype=\w+|['\"]")
+_BETWEEN_BOXES = re.compile(r"[][();|]")
 
 
 @dataclass(frozen=True)
@@ -194,7 +198,7 @@ def _locate(written: str, root: Path) -> Path:
 
 def _parse_boxes(value: object) -> tuple[Box, ...]:
     if isinstance(value, str):
-        value = read_boxes(value)
+        value = _read_boxes(value)
     if not isinstance(value, list | tuple):
         raise PoliaError(f"'boxes' must be a list of boxes, not {value!r:.60}")
     if value and isinstance(value[0], Real | str):
@@ -202,6 +206,19 @@ def _parse_boxes(value: object) -> tuple[Box, ...]:
     if len(value) > MAX_BOXES_PER_ROW:
         raise PoliaError(f"the row has {len(value):,} boxes; the limit is {MAX_BOXES_PER_ROW:,}")
     return tuple(_parse_box(entry) for entry in value)
+
+
+def _read_boxes(text: str) -> Any:
+    """From JSON, a list as Python or NumPy prints it, or `1,2,3,4; 5,6,7,8`. The caller checks the numbers."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if text.count("[") != text.count("]") or text.count("(") != text.count(")"):
+        raise PoliaError(f"'boxes' has a bracket that is not matched: {text!r:.60}")
+    bare = _NUMPY_WORDS.sub("", _NUMPY_NUMBER.sub(r"\1", text))
+    boxes = [numbers for part in _BETWEEN_BOXES.split(bare) if (numbers := part.replace(",", " ").split())]
+    if any(len(box) != 4 for box in boxes):
+        raise PoliaError(f"'boxes' must be a list of boxes of four numbers, such as [[1, 2, 30, 40]], not {text!r:.60}")
+    return boxes
 
 
 def _parse_box(entry: object) -> Box:
