@@ -5,6 +5,7 @@ A hub id is first looked for as a folder. So small models and made-up rows under
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 
@@ -14,6 +15,7 @@ import pytest
 import polia.cli
 import vzero.cli
 from polia.evaluation.benchmarks import BENCHMARKS
+from polia.models import families
 from tests import ROOT, tiny
 from tests.evaluation.parrot import save_parrot
 from tests.evaluation.published import CASES, publish
@@ -57,6 +59,8 @@ def stand_ins(tmp_path_factory):
         model.generation_config.eos_token_id = list(range(40))  # so that it soon stops
         for part in (model, processor):
             part.save_pretrained(folder / name)
+    for part in tiny.make_model("llava"):
+        part.save_pretrained(folder / "llava-hf/llava-1.5-7b-hf")
     save_parrot(folder / "Qwen/Qwen3-VL-4B-Instruct")
     for name in ("vstar", "hrbench4k", "mmstar"):
         publish(folder / BENCHMARKS[name].hub_id, CASES[name][0])
@@ -79,6 +83,7 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
     for path in stand_ins.iterdir():
         (tmp_path / path.name).symlink_to(path)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(families, "FAMILIES", dict(families.FAMILIES))  # an example adds one
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     if page.name == "report.md":  # it starts from the run of another page
         assert polia.cli.main([*next(examples(ROOT / "docs/training.md"))[1:], *_TRAINING.split()]) == 0
@@ -86,7 +91,8 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
         judge.reply = lambda _: "1"
         for example in examples(page):
             if isinstance(example, str):
-                exec(re.sub(r"http://[\w:./]+", judge.url, example), {})
+                (tmp_path / "example.py").write_text(re.sub(r"http://[\w:./]+", judge.url, example))
+                runpy.run_path("example.py", run_name="__main__")
                 continue
             program, *words = (judge.url if word.startswith("http://") else word for word in example)
             words += SHORTER.get(words[0], "").split()

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -36,6 +37,7 @@ class Checkpointer:
     def __init__(self, trainer: Any, aux_models: dict[str, AuxModel]) -> None:
         """Before any model is sharded."""
         self._trainer, self._args = trainer, trainer.args
+        pickle.dumps(trainer.args)  # settings that cannot be saved fail now, and not after the training
         self._emas = {name: aux.model for name, aux in aux_models.items() if aux.is_ema}
         self._aux_ids = {name: "moving average" if x.is_ema else fingerprint(x.model) for name, x in aux_models.items()}
         if trainer.args.lora_rank:
