@@ -1,9 +1,7 @@
-"""Checks every row before training starts, and sets some aside for evaluation."""
+"""Checks every row before training starts."""
 
 import logging
-import random
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,49 +9,49 @@ from typing import Any, NamedTuple
 from tqdm.auto import tqdm
 
 from ..errors import PoliaError
-from .images import ImageSource, Size, checked_size, image_digest
+from .fingerprint import row_fingerprint
+from .images import ImageSource, Size, checked_size
 from .rows import Row, check_against_image
 from .sources import Rows
 
 logger = logging.getLogger(__name__)
 
-MAX_HELD_OUT_ROWS = 256
 _ROWS_PER_TASK = 8
 _THREADS = 8
 
-_Opened = tuple[Row, Any, Hashable] | PoliaError  # a row, its images' sizes, and its subject
+_Opened = tuple[Row, Any, Any] | PoliaError  # a row, its images' sizes, and its fingerprint
 
 
 class Screened(NamedTuple):
     rows: Rows  # the good ones
     faults: list[str]  # a line on each skipped one
     sizes: list[list[Size] | None]  # of each row's images, the skipped rows' being None
-    subjects: list[Hashable]  # likewise; kept so that `hold_out` need not read the images again
+    fingerprints: list[Any]  # likewise; kept so that the split need not read the images again
 
 
 def screen(rows: Rows, check: Callable[[Row, list[Size]], None], *, skip_bad: bool, progress: bool) -> Screened:
     """`check` raises PoliaError for a row that it cannot use."""
-    faults, all_sizes, subjects = [], [], []
+    faults, all_sizes, fingerprints = [], [], []
     with tqdm(_open_all(rows), "Checking rows", len(rows), leave=False, disable=not progress, delay=1) as opened:
         for index, outcome in enumerate(opened):
             try:
                 if isinstance(outcome, PoliaError):
                     raise outcome
-                row, sizes, subject = outcome
+                row, sizes, fingerprint = outcome
                 check(row, sizes)
             except PoliaError as error:
-                sizes, subject = None, None
+                sizes, fingerprint = None, None
                 faults.append(f"{rows.where(index)}: {error}")
                 if not skip_bad:
                     raise PoliaError(faults[0]) from None
             all_sizes.append(sizes)
-            subjects.append(subject)
+            fingerprints.append(fingerprint)
     if len(faults) == len(rows):
         raise PoliaError(f"no row can be used; the first: {faults[0]}")
     if faults:
         logger.warning("Skipped %d of %d rows:\n%s", len(faults), len(rows), "\n".join(faults[:10]))
     good = rows.select(index for index, sizes in enumerate(all_sizes) if sizes is not None)
-    return Screened(good, faults, all_sizes, subjects)
+    return Screened(good, faults, all_sizes, fingerprints)
 
 
 def _open_all(rows: Rows) -> Iterator[_Opened]:
@@ -75,7 +73,7 @@ def _open_all(rows: Rows) -> Iterator[_Opened]:
                     size_of(crop)
             if sizes:
                 check_against_image(row, sizes[0])
-            return row, sizes, _subject(row)
+            return row, sizes, row_fingerprint(row)
         except PoliaError as error:
             return error
 
@@ -88,25 +86,3 @@ def _open_all(rows: Rows) -> Iterator[_Opened]:
         for first in range(0, len(starts), _THREADS):
             for opened in list(pool.map(open_some, starts[first : first + _THREADS])):
                 yield from opened
-
-
-def hold_out(subjects: list[Hashable], share: float) -> list[int]:
-    """The rows to evaluate on. Rows with the same subject stay on one side.
-
-    The split ignores the run's seed, so a warm start and the run after it set the same rows aside.
-    """
-    counts, held, taken = Counter(subject for subject in subjects if subject is not None), set(), 0
-    total = counts.total()
-    wanted = min(int(total * share), MAX_HELD_OUT_ROWS)
-    for subject in random.Random(0).sample(list(counts), len(counts)):
-        if taken < wanted and taken + counts[subject] <= total // 2:
-            held.add(subject)
-            taken += counts[subject]
-    return [index for index, subject in enumerate(subjects) if subject in held]
-
-
-def _subject(row: Row) -> Hashable:
-    """What the row asks about: its first image, or with none, the question itself."""
-    if not row.images:
-        return (row.question,)
-    return str(row.images[0]) if isinstance(row.images[0], Path) else image_digest(row.images[0])

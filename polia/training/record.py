@@ -42,6 +42,8 @@ class RunRecord:
 
         source = folder if self.restarts else self.checkpoint
         saved, saved_rows = (source and run_folder.read_record(source)) or {}, source and _read_rows(source)
+        if self.checkpoint and not saved_rows:
+            rows.split_as_unrecorded()
         self._rows = rows.identify(saved_rows or None)
         self.identity = {
             "method": args.method,

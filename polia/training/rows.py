@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..data.fingerprint import digest, row_fingerprint
+from ..data.fingerprint import digest
 from ..data.images import Size
 from ..data.rows import Row
-from ..data.screening import hold_out, screen
+from ..data.screening import screen
 from ..data.sources import Rows
+from ..data.split import hold_out, hold_out_by_order
 from ..errors import PoliaError
 from ..models.prompts import Prompt, PromptEncoder
 from .config import TrainingConfig
@@ -43,31 +44,44 @@ class CheckedRows:
         self.source, self._encoder, self._skip_bad, self._share = source, encoder, args.skip_bad_rows, share
         progress = not args.disable_tqdm and args.process_index == 0
         screened = screen(source, check_all, skip_bad=args.skip_bad_rows, progress=progress)
-        self._sizes_now = screened.sizes
-        self._split(screened.sizes, hold_out(screened.subjects, share))
+        self._sizes_now, self._fingerprints = screened.sizes, screened.fingerprints
+        self._split(screened.sizes, *hold_out(screened.fingerprints, share))
 
-    def _split(self, sizes: list[Any], held_out: list[int]) -> None:
-        self._sizes, self.held_out, held = sizes, held_out, set(held_out)
-        self.kept = [index for index, own in enumerate(sizes) if own is not None and index not in held]
+    def _split(self, sizes: list[Any], held_out: list[int], unused: list[int]) -> None:
+        self._sizes, self.held_out, self.unused, aside = sizes, held_out, unused, {*held_out, *unused}
+        self.kept = [index for index, own in enumerate(sizes) if own is not None and index not in aside]
+
+    def split_as_unrecorded(self) -> None:
+        """For a run that has no file on its rows."""
+        good = ((index, self.source[index]) for index, sizes in enumerate(self._sizes_now) if sizes is not None)
+        self._split(self._sizes_now, hold_out_by_order(good, self._share), [])
+
+    def overlap(self, other: "CheckedRows", indices: list[int]) -> dict[str, int]:
+        """How many of `other`'s rows are trained on here, and how many show an image that is."""
+        trained = {part for index in self.kept for part in self._fingerprints[index] or ()}
+        own = [fingerprint for index in indices if (fingerprint := other._fingerprints[index])]
+        return {name: sum(parts[i] in trained for parts in own) for i, name in enumerate(("rows", "images"))}
 
     def identify(self, saved: dict[str, Any] | None) -> dict[str, Any]:
         """What tells these rows from others. With a run's `saved` one, they take up that run's split and sizes."""
         is_same = saved and (saved["share"], len(saved["sizes"])) == (self._share, len(self.source))
         if saved and is_same:
-            self._split([own and list(map(tuple, own)) for own in saved["sizes"]], saved["held_out"])
+            sizes = [own and list(map(tuple, own)) for own in saved["sizes"]]
+            self._split(sizes, saved["held_out"], saved.get("unused", []))
         sample = range(0, len(self.source), -(-len(self.source) // _ROWS_IN_DIGEST))
         earlier = saved["fingerprints"] if saved and is_same else [(None, None)] * len(sample)
         fingerprints = list(map(self._fingerprint, sample, earlier))
-        return {"share": self._share, "held_out": self.held_out, "fingerprints": fingerprints, "sizes": self._sizes}
+        split = {"share": self._share, "held_out": self.held_out, "unused": self.unused}
+        return split | {"fingerprints": fingerprints, "sizes": self._sizes}
 
     def _fingerprint(self, index: int, earlier: Any) -> Any:
         """Of a row's labels, and of its images. A row whose image has gone bad is still the row that it was."""
         labels, content = earlier
         if self._sizes[index] is not None:
-            with suppress(PoliaError, OSError):
+            with suppress(PoliaError):
                 row = self.source[index]
                 labels = digest([row.question, row.answer, row.boxes])
-                content = row_fingerprint(row)[0] if self._sizes[index] == self._sizes_now[index] else content
+                content = self._fingerprints[index][0] if self._sizes[index] == self._sizes_now[index] else content
         return labels, content
 
     def digest_by_names(self) -> str:

@@ -6,7 +6,6 @@ from PIL import Image
 
 from polia import PoliaError, load_rows
 from polia.data.images import load_image
-from polia.data.screening import hold_out
 from tests.data.checking import checked
 
 ROW = {"image": "a b é.png", "question": "How many?", "answer": "2", "boxes": [[1, 2, 30, 40]]}
@@ -160,10 +159,3 @@ def test_a_phone_photo_is_upright_and_boxes_refer_to_that(tmp_path):
 def test_colour_modes(tmp_path, image, options, colour):
     image.save(tmp_path / "image", **options)
     assert load_image(tmp_path / "image").getpixel((0, 0)) == colour
-
-
-def test_held_out_rows_share_no_image_with_training():
-    subjects = [index % 40 for index in range(120)]
-    held = hold_out(subjects, 0.1)
-    assert len(held) == 12
-    assert not {subjects[i] for i in held} & {subject for i, subject in enumerate(subjects) if i not in held}
