@@ -170,16 +170,15 @@ class PromptEncoder:
         Returns the segment that they share, with the rest of each prompt as a child. `prompt` is this encoder's.
         """
         placeholder, question, count = self.processor.image_token, prompt.row.question, len(prompt.images)
-        text = self._render(question, count, (before, after))
+        own_text, text = self._render(question, count), self._render(question, count, (before, after))
         # A placeholder is a token by itself, so a cut there changes no token.
         head, _, tail = text.rpartition(placeholder)
         branches = tuple(self._process(placeholder + tail, [crop], opens=False) for crop in crops)
-        if not count:
-            return replace(self._process(head, []), children=branches)
+        (own_start, found, own_end), (start, _, end) = (x.rpartition(placeholder) for x in (own_text, head))
+        if not found or own_start != start:  # no image, or a template that puts the new text before it
+            return replace(self._process(head, prompt.images), children=branches)
         # Only the text after the last image differs from the prompt's, so its pixels need not be scaled again.
-        old, new = (
-            self.vocabulary.encode(own[own.rindex(placeholder) :])[1:] for own in (self._render(question, count), head)
-        )
+        old, new = (self.vocabulary.encode(placeholder + ending)[1:] for ending in (own_end, end))
         return replace(prompt.segment.with_ending(len(old), new), children=branches)
 
     def _render(self, question: str, image_count: int, around_extra: tuple[str, str] | None = None) -> str:

@@ -2,11 +2,14 @@ import pytest
 import torch
 
 from polia import PoliaError, Row
+from polia.demo.model import make_model
 from polia.models.prompts import PromptEncoder, PromptSettings
 from polia.replay import replay
 from polia.rollout.interface import Completion
 from polia.rollout.reading import read_rollout
 from tests import tiny
+from tests.vzero.trainers import whole_prompt
+from vzero.teacher import AFTER_CROP, BEFORE_CROP
 
 
 def encoder_for(family, words=(), **settings):
@@ -89,3 +92,18 @@ def test_given_settings_beat_saved_ones_which_beat_the_familys():
     config.polia = {"instruction": "", "max_pixels": 5000, "box_frame": None}
     settings = PromptSettings(max_pixels=9000).completed_for(config)
     assert settings == PromptSettings(instruction="", box_frame="resized", max_pixels=9000)
+
+
+@pytest.mark.parametrize("images", [0, 1, 2])
+@pytest.mark.parametrize("make", [tiny.make_model, lambda: make_model([])], ids=["images first", "text first"])
+def test_a_branch_spells_the_prompt_that_the_processor_makes_in_one_piece(make, images):
+    model, processor = make()
+    encoder, row, crop = (
+        tiny.make_encoder(model, processor),
+        Row("Why?", (tiny.noise(70, 60),) * images),
+        tiny.noise(9, 9),
+    )
+    tree = encoder.encode_branches(encoder.encode(row), BEFORE_CROP, [crop], AFTER_CROP)
+    assert torch.equal(
+        torch.cat([tree.token_ids, tree.children[0].token_ids]), whole_prompt(processor, row, crop).token_ids
+    )
