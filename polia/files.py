@@ -106,6 +106,6 @@ def sole_writer(folder: Path) -> Iterator[None]:
             # Any other error is from a cluster file system that has no locks.
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise PoliaError(f"another process is working in {folder}") from None
-        for draft in [*folder.glob("_*.draft"), *folder.glob("_*/_*.draft")]:
+        for draft in folder.glob("_*.draft"):
             draft.unlink(missing_ok=True)
         yield

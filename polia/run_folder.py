@@ -1,6 +1,7 @@
 """A run's output folder: its files' names, its record, and checkpoints that appear and disappear whole."""
 
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -15,10 +16,11 @@ from .files import STAGING, flush, refuse_newer_format, write_whole
 FORMAT = 1
 RUN_FILE = "run.json"
 METRICS_FILE = "metrics.jsonl"
-# These tell of the training rows. Trainer's uploads to the hub leave out names that start with "_".
+# Trainer's uploads to the hub leave out names that start with "_".
 REPORT_FILE = "_report.html"
-SAMPLES_FOLDER = "_samples"
 ROWS_FILE = "_rows.json"
+SAMPLES_PAGE = "report.html"  # in `samples_folder`
+OLD_SAMPLES_FOLDER = "_samples"  # where a run kept its samples before they moved beside it
 MODEL_MARKERS = ("config.json", "adapter_config.json")
 # What else saving a model and its processor may write or delete.
 _MODEL_FILES = re.compile(
@@ -27,6 +29,12 @@ _MODEL_FILES = re.compile(
     r"|tokenizer\.model|merges\.txt|training_args\.bin"
 )
 _REPLACED = "replaced-"
+
+
+def samples_folder(run: Path) -> Path:
+    """It holds training images and questions, so it lies beside the run's folder, which people upload."""
+    run = Path(os.path.abspath(run))  # noqa: PTH100 - `resolve` would follow a link, away from what the user named
+    return run.with_name(f"{run.name}.samples")
 
 
 def holds_model(folder: Path) -> bool:
@@ -96,6 +104,7 @@ def clear_staging(folder: Path) -> None:
 def set_aside(paths: list[Path]) -> None:
     if paths:
         aside = Path(tempfile.mkdtemp(prefix="superseded-", dir=paths[0].parent))
+        shutil.copymode(aside.parent, aside)
         for path in paths:
             path.rename(aside / path.name)
 

@@ -6,6 +6,8 @@ from html.parser import HTMLParser
 
 from PIL import Image
 
+from polia.run_folder import samples_folder
+
 
 class Page(HTMLParser):
     """The elements and the text, as a browser would split them."""
@@ -30,6 +32,10 @@ class Page(HTMLParser):
 
     def values(self, tag, attribute):
         return [own[attribute] for name, own in self.elements if name == tag and attribute in own]
+
+
+def full_report(run):
+    return Page(samples_folder(run) / "report.html")
 
 
 def decoded(picture):

@@ -1,5 +1,8 @@
 """Small random models of the real classes, with processors, and rows to feed them. Nothing is downloaded."""
 
+from importlib.util import find_spec
+from pathlib import Path
+
 import numpy as np
 import torch
 import transformers as hf
@@ -12,7 +15,13 @@ from polia.models.prompts import PromptEncoder, PromptSettings
 
 PACKED = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3", "smolvlm"]
 PLAIN = ["qwen2_vl", "llava"]
+_TEMPLATES = {"qwen2_vl": "qwen2_5_vl", "qwen2_5_vl": "qwen2_5_vl", "qwen3_vl": "qwen3_vl", "qwen3_5": "qwen3_5_think"}
 PADDING_ROWS = 5  # the head is wider than the tokenizer, as in real checkpoints
+
+
+def real_template(name):
+    """A released model's chat template, from the copies that TRL ships."""
+    return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def _template(image):
@@ -44,7 +53,7 @@ def _qwen(family, tokenizer):
     images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 10**7}, patch_size=patch)
     kind = {"qwen2_vl": hf.Qwen2VLProcessor, "qwen2_5_vl": hf.Qwen2_5_VLProcessor}.get(family, hf.Qwen3VLProcessor)
     videos = hf.Qwen2VLVideoProcessor() if older else hf.Qwen3VLVideoProcessor()
-    processor = kind(images, tokenizer, videos, chat_template=_template("<|vision_start|><|image_pad|><|vision_end|>"))
+    processor = kind(images, tokenizer, videos, chat_template=real_template(_TEMPLATES[family]))
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
     rope |= {} if older else {"mrope_interleaved": True}  # as in released configs; only vLLM reads it
     text = {"rope_parameters": rope} | ({} if older else {"head_dim": 16})

@@ -32,11 +32,9 @@ def hold_out_by_order(rows: Iterable[tuple[int, Row]], share: float) -> list[int
     """The split of a run that did not store it, which went by the images' paths and order."""
     subjects = {index: _subject(row) for index, row in rows}
     counts, held, taken = Counter(subjects.values()), set(), 0
+    wanted = min(int(len(subjects) * share), MAX_EVALUATED_ROWS)
     for subject in random.Random(0).sample(list(counts), len(counts)):
-        if (
-            taken < min(int(len(subjects) * share), MAX_EVALUATED_ROWS)
-            and taken + counts[subject] <= len(subjects) // 2
-        ):
+        if taken < wanted and taken + counts[subject] <= len(subjects) // 2:
             held.add(subject)
             taken += counts[subject]
     return [index for index, subject in subjects.items() if subject in held]

@@ -34,7 +34,7 @@ class Evaluator:
 
     def metrics(self, rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
         """Per rollout. Accuracy counts rows that have an answer, and IoU rows that have boxes."""
-        thinking = bool(self.sampler.encoder.settings.thinking)
+        thinking = bool(self.sampler.encoder.opening)
         scored = [score(describe_truth(x.prompt.row), describe_output(x), thinking=thinking) for x in rollouts]
         names = {"accuracy": "accuracy", "iou": "iou", "completion_length": "tokens", "truncated_share": "truncated"}
         return {name: [record[key] for record in scored if key in record] for name, key in names.items()}

@@ -92,10 +92,13 @@ def evaluate_sets(
         replace(encoder.settings, box_frame=config.box_frame).completed_for(model_config)
     with sole_writer(folder), closing(evaluator):
         job = {"format": results.FORMAT, "job": "eval", "model weights": loading.weights_digest(model)}
-        journal = Journal(folder / PROGRESS_FILE, job | settings, OUTPUT_FIELDS)
+        journal = Journal(
+            folder / PROGRESS_FILE, job | settings | {"opening": encoder.opening}, OUTPUT_FIELDS, _migrate
+        )
+        settings |= encoder.pixel_limits
         for eval_set, (name, rows, records, skipped) in zip(sets, checked, strict=True):
             outputs = _outputs(name, rows, [record["id"] for record in records], journal, evaluator)
-            thinking = bool(encoder.settings.thinking)
+            thinking = bool(encoder.opening)
             predictions = [score(record, outputs[record["id"]], thinking=thinking) for record in records]
             if judge:
                 add_judge_scores(predictions, judge, folder)
@@ -105,6 +108,11 @@ def evaluate_sets(
                 title, compute = eval_set.benchmark.official
                 summary["official"] = {title: compute(predictions) if len(rows) == len(eval_set.rows) else None}
             yield name, results.save(folder / name, summary, predictions)
+
+
+def _migrate(job: Record) -> Record:
+    """Until the opening was recorded, there was one only with `thinking`."""
+    return {"opening": "<think>" * bool(job.get("thinking"))} | job
 
 
 def _make_encoder(model: str | Path, model_config: Any, processor: Any, config: EvalConfig) -> PromptEncoder:

@@ -30,12 +30,12 @@ class WarmupConfig(TrainingConfig):
     per_device_train_batch_size: PositiveInt = option(4, "Most rows in a micro-batch.")
 
 
-def demonstration(prompt: Prompt) -> str:
+def demonstration(prompt: Prompt, tag: str = "think") -> str:
     """A completion that earns the whole reward: the row's boxes, in the model's frame, and its answer."""
     decimals = 3 if prompt.frame_size == (1, 1) else 0
     boxes = (", ".join(f"{max(value, 0):.{decimals}f}" for value in prompt.to_frame(box)) for box in prompt.row.boxes)
     evidence = ", ".join(f'{{"bbox_2d": [{box}]}}' for box in boxes) or "No region stands out."
-    return f"<think>{evidence}</think><rethink>That settles it.</rethink><answer>{prompt.row.answer}</answer>"
+    return f"<{tag}>{evidence}</{tag}><rethink>That settles it.</rethink><answer>{prompt.row.answer}</answer>"
 
 
 class Warmup(Method):
@@ -46,7 +46,9 @@ class Warmup(Method):
             raise PoliaError("missing field 'answer', which a warm start needs")
 
     def prepare(self, prompt: Prompt, rng: Random) -> Prompt:
-        return self.taught(prompt, demonstration(prompt))
+        opening = self.encoder.opening
+        tag = "thinking" if "<thinking>" in str(self.encoder.settings.instruction) and not opening else "think"
+        return self.taught(prompt, demonstration(prompt, tag).removeprefix(opening))
 
     def taught(self, prompt: Prompt, text: str) -> Prompt:
         vocabulary, end = self.encoder.vocabulary, self.encoder.processor.tokenizer.eos_token_id

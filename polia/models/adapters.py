@@ -119,6 +119,14 @@ def merge_into(base: PreTrainedModel, name: str | Path) -> PreTrainedModel:
             f"{name} was trained on other weights than those in {base.name_or_path}; name the right ones as "
             "base_model_name_or_path in its adapter_config.json"
         )
-    merged = PeftModel.from_pretrained(base, str(name), torch_device="cpu").merge_and_unload()
+    adapted = PeftModel.from_pretrained(base, str(name), torch_device="cpu")
+    # Only this call tells what did not load.
+    renamed = getattr(base, "_checkpoint_conversion_mapping", {})
+    found = adapted.load_adapter(str(name), _NAME, torch_device="cpu", key_mapping=renamed)
+    if unmatched := [*sorted(found.unexpected_keys), *sorted(found.missing_keys)]:
+        raise PoliaError(
+            f"{name} does not fit {base.name_or_path}: {len(unmatched)} keys differ, the first being {unmatched[0]}"
+        )
+    merged = adapted.merge_and_unload()
     vars(merged).pop("peft_config", None)
     return merged.requires_grad_()

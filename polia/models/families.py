@@ -45,6 +45,8 @@ class Family:
     in_vllm: bool = False
     # The fields of the vision tower's output that the model reads. With none, that output is not cached.
     vision_outputs: tuple[str, ...] = ()
+    # What the default instruction asks a model to reason in, where its template has no thinking mode.
+    reasoning_tag: str = "think"
     # Applied once, at load, to a model that can be packed.
     patches: tuple[Callable[[PreTrainedModel], None], ...] = (route_attention, speed_up_layers)
 
@@ -58,8 +60,9 @@ _SMOLVLM = Family("thousandths", _limit_tiles, packs=True, image_axis=1, vision_
 FAMILIES = {
     "qwen2_vl": _TESTED_QWEN,
     "qwen2_5_vl": replace(_PACKED_QWEN, box_frame="resized"),
-    "qwen3_vl": _PACKED_QWEN,
-    "qwen3_vl_moe": _QWEN,
+    # Qwen3-VL-Instruct is reported never to write <think>, which is a reserved token of its tokenizer.
+    "qwen3_vl": replace(_PACKED_QWEN, reasoning_tag="thinking"),
+    "qwen3_vl_moe": replace(_QWEN, reasoning_tag="thinking"),
     "qwen3_5": _PACKED_QWEN,
     "qwen3_5_moe": _QWEN,
     "idefics3": replace(_SMOLVLM, in_vllm=True),

@@ -1,6 +1,7 @@
 """Loads a model and its processor, and readies the model for training."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,11 +22,18 @@ from .sharding import run_gathered
 @contextmanager
 def _loading(name: str | Path) -> Iterator[str]:
     try:
+        if not Path(name).expanduser().exists() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(name)):
+            raise PoliaError(f"model {name} cannot be loaded: there is no such folder")
         yield str(Path(name).expanduser())
     except PoliaError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
-        raise PoliaError(f"model {name} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
+        cause, path = str(error).strip().splitlines()[0], Path(name).expanduser()
+        if not path.is_dir():
+            cause = (
+                "it is a file; give its folder" if path.exists() else f"there is no such folder. As a hub id: {cause}"
+            )
+        raise PoliaError(f"model {name} cannot be loaded: {cause}") from error
 
 
 def base_model_of(name: str | Path) -> str | None:
@@ -90,7 +98,13 @@ def load_model(name: str | Path | PreTrainedModel, dtype: torch.dtype = torch.fl
     base = base_model_of(name)
     with _loading(name) as path:
         if base is None:
-            return patch_model(AutoModelForImageTextToText.from_pretrained(path, dtype=dtype))
+            model, found = AutoModelForImageTextToText.from_pretrained(
+                path, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+            )
+            # transformers would fill these with random numbers.
+            if lacking := sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]):
+                raise PoliaError(f"{name} lacks {lacking[0]}, or has it in another shape ({len(lacking)} in all)")
+            return patch_model(model)
         model, config = adapters.merge_into(load_model(base, dtype), path), _load_config(path)
     model.config.polia, model.config.name_or_path = getattr(config, "polia", {}), config.name_or_path
     return model

@@ -11,6 +11,8 @@ from ..errors import PoliaError
 from ..files import staged
 from ..run_folder import MODEL_MARKERS, refuse_used_folder
 from .loading import base_model_of, config_and_processor, load_model
+from .source import Source
+from .storage import gather_weights, write_weights
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +31,11 @@ def main(arguments: Sequence[str]) -> None:
     if base_model_of(options.model) is None:
         raise PoliaError(f"{options.model} is not an adapter: it has no adapter_config.json")
     refuse_used_folder(options.output_dir)
-    parts = config_and_processor(options.model)[1], load_model(options.model).to(getattr(torch, options.dtype))
+    processor, model = (
+        config_and_processor(options.model)[1],
+        load_model(options.model).to(getattr(torch, options.dtype)),
+    )
     with staged(options.output_dir, MODEL_MARKERS) as draft:
-        for part in parts:
-            part.save_pretrained(draft)
+        write_weights(model, gather_weights(model, keep=True), draft, Source.of(options.model))
+        processor.save_pretrained(draft)
     logger.info("The merged model is in %s.", options.output_dir)

@@ -24,6 +24,7 @@ DEFAULT_INSTRUCTION = (
 DEFAULT_MAX_PIXELS = 200_704
 # Qwen's processors refuse an aspect ratio above 200.
 _MAX_ASPECT_RATIO = 100
+_OPEN_REASONING = "<think>\n"
 
 
 @dataclass(kw_only=True)
@@ -102,18 +103,43 @@ class PromptEncoder:
         if getattr(processor, "image_processor", None) is None or not getattr(processor, "chat_template", None):
             raise PoliaError(f"{config.model_type} is not an image-text model with a chat template")
         self.processor = processor
-        self.settings = settings.completed_for(config, method)
         self.vocabulary = Vocabulary(processor)
-        can_think = "enable_thinking" in str(processor.chat_template)
-        if settings.thinking and not can_think:
-            raise PoliaError(f"thinking is on, but the chat template of {config.model_type} has no such mode")
-        thinking = self.settings.thinking
-        self._template_options = {"enable_thinking": thinking} if can_think and thinking is not None else {}
+        self._thinks_by_default = self._apply_template([{"type": "text", "text": "?"}]).endswith(_OPEN_REASONING)
+        self._has_switch = "enable_thinking" in str(processor.chat_template)
+        if settings.thinking is not None and not self._has_switch and settings.thinking != self._thinks_by_default:
+            state = "on" if settings.thinking else "off"
+            raise PoliaError(f"thinking is {state}, but the chat template of {config.model_type} has no such mode")
+        self.settings = self._suited(settings.completed_for(config, method), settings, config)
         limit_pixels = family_of(config).limit_pixels
         if limit_pixels is not None and self.settings.max_pixels is not None:
             limit_pixels(processor.image_processor, self.settings.min_pixels, self.settings.max_pixels)
         self._counts_patches = limit_pixels is not None
         self._added_tokens: dict[Hashable, int] = {}
+
+    def _suited(self, settings: PromptSettings, given: PromptSettings, config: PreTrainedConfig) -> PromptSettings:
+        """Lets the model reason as it is asked to. One that polia has trained stays prompted as it was."""
+        if "method" in getattr(config, "polia", {}) or self._thinks_by_default:
+            return settings
+        if self._has_switch:  # left unset, it would close an empty block before the model's first token
+            asks = settings.thinking is None and "<think" in str(settings.instruction)
+            return replace(settings, thinking=True) if asks else settings
+        if given.instruction is None and settings.instruction == DEFAULT_INSTRUCTION:
+            tag = family_of(config).reasoning_tag
+            return replace(settings, instruction=DEFAULT_INSTRUCTION.replace("<think></think>", f"<{tag}></{tag}>"))
+        return settings
+
+    @property
+    def opening(self) -> str:
+        """The tag with which the prompt has opened the reasoning, if it has. It counts as the completion's."""
+        return "<think>" * (bool(self.settings.thinking) if self._has_switch else self._thinks_by_default)
+
+    @property
+    def pixel_limits(self) -> dict[str, int | None]:
+        """Those that really apply. The least area is the processor's own, unless it was set."""
+        least = (
+            getattr(self.processor.image_processor, "size", {}).get("shortest_edge") if self._counts_patches else None
+        )
+        return {"min_pixels": least, "max_pixels": self.settings.max_pixels}
 
     def encode(self, row: Row) -> Prompt:
         images = tuple(map(load_image, row.images))
@@ -187,11 +213,14 @@ class PromptEncoder:
         if around_extra:
             before, after = ({"type": "text", "text": part} for part in around_extra)
             content += [before, {"type": "image"}, after]
-        rendered = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False, **self._template_options
-        )
-        # Some templates open the reasoning themselves. The tag is left to the model, whose format is scored.
-        return rendered if self.settings.thinking else rendered.removesuffix("<think>\n")
+        switched = self._has_switch and self.settings.thinking is not None
+        rendered = self._apply_template(content, **{"enable_thinking": self.settings.thinking} if switched else {})
+        # Where thinking is unset and the template has a switch, the tag is left to the model.
+        return rendered if self.opening else rendered.removesuffix(_OPEN_REASONING)
+
+    def _apply_template(self, content: list[dict[str, str]], **options: Any) -> str:
+        messages = [{"role": "user", "content": content}]
+        return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
 
     def _process(self, text: str, images: Sequence[Image.Image], *, opens: bool = True) -> Segment:
         inputs = self.processor(

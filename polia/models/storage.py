@@ -1,5 +1,6 @@
 """Saves and restores the weights of a model in training: whole or sharded, with adapters or without."""
 
+import shutil
 from pathlib import Path
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from ..errors import DivergedError, PoliaError
 from . import adapters
 from .loading import load_model
 from .sharding import full_tensor, placed_like
+from .source import Source
 
 
 def _stored_state(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -30,13 +32,16 @@ def gather_weights(model: PreTrainedModel, *, keep: bool) -> dict[str, Tensor]:
     return state
 
 
-def write_weights(model: PreTrainedModel, state: dict[str, Tensor], folder: Path) -> None:
+def write_weights(model: PreTrainedModel, state: dict[str, Tensor], folder: Path, source: Source) -> None:
     if adapters.has_adapters(model):
         adapters.save_adapters(model, state, folder)
     else:
         model.should_save_on_this_rank = bool  # by itself it writes nothing on any rank but the first
-        model.save_pretrained(folder, state_dict=state)
+        model.save_pretrained(folder, state_dict=state | source.weights)
         del model.should_save_on_this_rank
+        source.complete_config(folder)
+    for path in folder.glob("*.safetensors"):  # safetensors ignores the umask
+        shutil.copymode(next(folder.glob("*config.json")), path)
 
 
 def restore_weights(model: PreTrainedModel, folder: str | Path) -> None:

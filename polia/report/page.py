@@ -2,15 +2,17 @@
 
 import logging
 import math
+import os
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from string import ascii_uppercase
+from urllib.parse import quote
 
 import jinja2
 
 from ..files import write_whole
-from ..run_folder import METRICS_FILE, REPORT_FILE, read_record
+from ..run_folder import METRICS_FILE, REPORT_FILE, SAMPLES_PAGE, read_record, samples_folder
 from . import charts
 from .log import Log, read_log
 from .samples import Sample, read_snapshots
@@ -21,23 +23,28 @@ logger = logging.getLogger(__name__)
 
 
 def write_report(run: Path, output: Path | None = None) -> Path:
-    """Returns the page's path: by default it is in the run's folder."""
+    """Returns the page's path. No page in the run's folder shows sampled groups: it links to one beside it."""
     log, (snapshots, problems) = read_log(run / METRICS_FILE), read_snapshots(run)
     if log.damaged_lines:
         problems.append(f"Lines of {METRICS_FILE} that cannot be read are left out: {log.damaged_lines:,}.")
     for problem in problems:
         logger.warning("%s", problem)
-    page = _template().render(
+    render = partial(
+        _template().render,
         name=run.resolve().name,
         record=read_record(run) or {},
         log=log,
         sections=_sections(log),
         phases=sorted(((name, x) for name, x in log.seconds.items() if x > 0), key=lambda phase: -phase[1]),
-        snapshots=snapshots,
         problems=problems,
     )
-    output = output or run / REPORT_FILE
-    write_whole(output, page)
+    output, link = output or run / REPORT_FILE, None
+    if snapshots and output.resolve().is_relative_to(run.resolve()):
+        full_page = samples_folder(run) / SAMPLES_PAGE
+        full_page.parent.mkdir(exist_ok=True)
+        write_whole(full_page, render(snapshots=snapshots, link=None))
+        snapshots, link = {}, quote(os.path.relpath(full_page, output.parent))
+    write_whole(output, render(snapshots=snapshots, link=link))
     return output
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from ..files import write_whole
-from ..run_folder import SAMPLES_FOLDER
+from ..run_folder import OLD_SAMPLES_FOLDER, samples_folder
 
 FORMAT = 1
 
@@ -56,14 +56,15 @@ class Group:
 
 def snapshot_files(run: Path) -> dict[int, Path]:
     """By step, in order."""
-    names = ((re.fullmatch(r"step-(\d+)\.json", path.name), path) for path in (run / SAMPLES_FOLDER).glob("*.json"))
+    paths = (path for folder in (run / OLD_SAMPLES_FOLDER, samples_folder(run)) for path in folder.glob("*.json"))
+    names = ((re.fullmatch(r"step-(\d+)\.json", path.name), path) for path in paths)
     return dict(sorted((int(name[1]), path) for name, path in names if name))
 
 
 def write_snapshot(run: Path, step: int, groups: list[Group]) -> None:
-    (run / SAMPLES_FOLDER).mkdir(exist_ok=True)
+    samples_folder(run).mkdir(exist_ok=True)
     stored = {"format": FORMAT, "groups": [asdict(group) for group in groups]}
-    write_whole(run / SAMPLES_FOLDER / f"step-{step}.json", json.dumps(stored, allow_nan=False, separators=(",", ":")))
+    write_whole(samples_folder(run) / f"step-{step}.json", json.dumps(stored, allow_nan=False, separators=(",", ":")))
 
 
 def read_snapshots(run: Path) -> tuple[dict[int, list[Group]], list[str]]:

@@ -23,6 +23,7 @@ from ..errors import PoliaError
 from ..files import STAGING, staged, writing
 from ..models.fingerprint import fingerprint
 from ..models.sharding import full_tensor, is_sharded, placed_like
+from ..models.source import Source
 from ..models.storage import gather_weights, restore_weights, write_weights
 from .method import AuxModel
 from .record import RunRecord
@@ -38,6 +39,7 @@ class Checkpointer:
         """Before any model is sharded."""
         self._trainer, self._args = trainer, trainer.args
         pickle.dumps(trainer.args)  # settings that cannot be saved fail now, and not after the training
+        self._source = Source.of("" if trainer.args.lora_rank else trainer.model.name_or_path)
         self._emas = {name: aux.model for name, aux in aux_models.items() if aux.is_ema}
         self._aux_ids = {name: "moving average" if x.is_ema else fingerprint(x.model) for name, x in aux_models.items()}
         if trainer.args.lora_rank:
@@ -58,7 +60,7 @@ class Checkpointer:
                     self._write_model(weights, draft)
 
     def _write_model(self, weights: dict[str, Tensor], folder: Path) -> None:
-        write_weights(self._trainer.model, weights, folder)
+        write_weights(self._trainer.model, weights, folder, self._source)
         self._trainer.processing_class.save_pretrained(folder)
         args = copy.copy(self._args)
         args.hub_token = None  # the folder is often uploaded
@@ -99,7 +101,9 @@ class Checkpointer:
             with part():
                 if writes:
                     (draft / name).mkdir(parents=True, exist_ok=True)
-                    write_weights(model, weights, draft / name) if name else self._write_model(weights, draft)
+                    write_weights(model, weights, draft / name, self._source) if name else self._write_model(
+                        weights, draft
+                    )
             del weights
         if args.save_only_model:
             return

@@ -50,7 +50,7 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
     method_prompt: ClassVar[PromptSettings] = PromptSettings()
 
     eval_share: Annotated[float, Field(ge=0, le=0.5)] = option(
-        0.05, "With no evaluation data, hold out this share of the rows, up to 256."
+        0.05, "With no evaluation data, hold out about this share of the images. Up to 256 of their rows are scored."
     )
     freeze_vision: bool = option(False, "Do not train the vision tower, and cache its outputs.")
     lora_rank: PositiveInt | None = option(None, "Train LoRA adapters of this rank, and not the model's own weights.")

@@ -1,4 +1,4 @@
-"""Uploads checkpoints in the background, as `push_to_hub` and `hub_strategy` ask."""
+"""Uploads the model and its checkpoints, as `push_to_hub` and `hub_strategy` ask."""
 
 from pathlib import Path
 from typing import Any
@@ -27,3 +27,33 @@ def push_checkpoint(trainer: Any, checkpoint: Path) -> None:
         )
         earlier.jobs.append(job)
     trainer.push_in_progress = earlier
+
+
+def push_model(
+    trainer: Any,
+    message: str | None,
+    blocking: bool,
+    token: str | None = None,
+    revision: str | None = None,
+    **card: Any,
+) -> Any:
+    """Every rank must call this. `card` goes to the model card."""
+    args, token, private = trainer.args, token or trainer.args.hub_token, card.pop("private", None)
+    trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
+    if trainer.hub_model_id is None:
+        trainer.init_hf_repo(token=token, **{} if private is None else {"private": private})
+    trainer.checkpointer.save_model(Path(args.output_dir))
+    if not args.should_save:
+        return None
+    trainer.create_model_card(**{"model_name": trainer.hub_model_id.rpartition("/")[2]} | card)
+    if trainer.push_in_progress:
+        trainer.push_in_progress.wait_until_done()
+    api: Any = HfApi(token=token)
+    return api.upload_folder(
+        repo_id=trainer.hub_model_id,
+        folder_path=args.output_dir,
+        commit_message=message,
+        revision=revision or args.hub_revision,
+        ignore_patterns=["_*", ".*", "checkpoint-*", "superseded-*"],
+        run_as_future=not blocking,
+    )

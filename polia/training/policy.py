@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedModel, set_seed
 from transformers.trainer_utils import align_special_tokens
@@ -22,7 +21,7 @@ def make_policy(model: str | Path | PreTrainedModel, args: TrainingConfig, encod
         logger.warning("%s gets plain replay: its image and prompt run once per rollout.", policy.config.model_type)
     loading.prepare_for_training(policy, freeze_vision=args.freeze_vision)
     attach_vision_cache(policy, args.vision_cache_gb * args.freeze_vision)
-    policy.config.polia = encoder.settings.apart_from(args.method_prompt) | {"method": args.method}
+    note_prompt(policy, args, encoder)
     if args.lora_rank:
         if not policy.config.name_or_path:
             logger.warning("The model comes from no folder, so its adapters will not load until it is saved too.")
@@ -30,6 +29,10 @@ def make_policy(model: str | Path | PreTrainedModel, args: TrainingConfig, encod
         adapters.add_adapters(policy, args.lora_rank, args.lora_alpha or 2 * args.lora_rank, args.lora_targets)
         loading.narrow_frozen_layers(policy, args.compute_dtype)
     return policy
+
+
+def note_prompt(policy: PreTrainedModel, args: TrainingConfig, encoder: PromptEncoder) -> None:
+    policy.config.polia = encoder.settings.apart_from(args.method_prompt) | {"method": args.method}
 
 
 def place(model: PreTrainedModel, args: TrainingConfig) -> None:
@@ -40,8 +43,9 @@ def place(model: PreTrainedModel, args: TrainingConfig) -> None:
         loading.check_logits(model)
 
 
-def begin_training(policy: PreTrainedModel, args: TrainingConfig, processor: Any) -> None:
-    align_special_tokens(policy, processor)
+def begin_training(policy: PreTrainedModel, args: TrainingConfig, encoder: PromptEncoder) -> None:
+    note_prompt(policy, args, encoder)  # a resume may have brought its own
+    align_special_tokens(policy, encoder.processor)
     if (options := args.checkpointing_options) is not None:
         own = {name: options.pop(name) for name in ("every_n_layers", "offload") if name in options}
         getattr(policy, "activation_checkpointing_enable", policy.gradient_checkpointing_enable)(options or None, **own)

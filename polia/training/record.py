@@ -52,26 +52,33 @@ class RunRecord:
             "prompts per step": args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
             **{name: getattr(args, name) for name in ("seed", "data_seed", "train_sampling_strategy")},
         }
+        trained = saved_prompt(self.checkpoint) if self.checkpoint else {}
+        if trained and "settings" not in saved:  # its release may have had other defaults, which the run keeps
+            for name in ("instruction", "thinking"):
+                if getattr(args, name) is None:
+                    setattr(method.encoder.settings, name, trained.get(name, getattr(args.method_prompt, name)))
         settings = args.to_dict() | vars(method.encoder.settings) | method.settings
         self.settings = json.loads(json.dumps({x: settings[x] for x in settings if x not in _INCIDENTAL}, default=str))
 
         own = self.identity | ({"row digest": rows.digest_by_names()} if saved and not saved_rows else {})
         refused = _differences(saved, own)
         if self.checkpoint and not refused:  # its model has these, whichever release wrote it
-            trained, now = saved_prompt(self.checkpoint), method.encoder.settings.apart_from(args.method_prompt)
+            now = method.encoder.settings.apart_from(args.method_prompt)
             refused = _differences(*({name: side.get(name) for name in _MEANING} for side in (trained, now)))
         if refused:
             raise PoliaError(
                 f"{source} holds another run ({'; '.join(refused)}). Resume with the first command's settings, or "
                 "start a new run in another output_dir, with a checkpoint as its model"
             )
+        self.notes: list[str] = []  # for the report
         self.changes = saved.get("changes", []) if self.checkpoint else []
         if self.checkpoint and (changed := _differences(saved.get("settings", {}), self.settings)):
             self.changes.append(f"Resumed from {self.checkpoint.name} with other settings: {'; '.join(changed)}.")
             logger.warning("%s", self.changes[-1])
 
     def write(self, folder: Path, **more: Any) -> None:
-        run_folder.write_record(folder, self.identity | more | {"changes": self.changes, "settings": self.settings})
+        remarks = {"notes": self.notes, "changes": self.changes}
+        run_folder.write_record(folder, self.identity | more | remarks | {"settings": self.settings})
         if "stopped" not in more:
             write_whole(folder / run_folder.ROWS_FILE, json.dumps(self._rows, separators=(",", ":")))
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -79,7 +80,7 @@ class Run:
         trainer, args = self._trainer, self._args
         self._steps_per_epoch = per_epoch = args.steps_per_epoch(len(trainer.rows.kept))
         max_steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
-        begin_training(trainer.model, args, trainer.processing_class)
+        begin_training(trainer.model, args, trainer.encoder)
         trainer.prepare_update(max_steps)
         trainer.state, trainer.control = TrainerState(), TrainerControl()
         if record.checkpoint:
@@ -98,7 +99,11 @@ class Run:
                 if record.restarts:
                     logger.warning("There is no checkpoint, so the run starts again. Its old log is set aside.")
                     run_folder.set_aside([self._folder / run_folder.METRICS_FILE])
+                record.notes = trainer.held_out_notes()
                 record.write(self._folder)
+                if (old := self._folder / run_folder.OLD_SAMPLES_FOLDER).is_dir():
+                    shutil.copytree(old, run_folder.samples_folder(self._folder), dirs_exist_ok=True)
+                    shutil.rmtree(old)
 
     def _catch_up(self, record: RunRecord) -> None:
         trainer, control = self._trainer, self._trainer.control

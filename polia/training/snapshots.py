@@ -17,6 +17,7 @@ from ..models.prompts import Prompt
 from ..models.vocabulary import Vocabulary
 from ..report.samples import Corners, Group, Picture, Sample, snapshot_files, write_snapshot
 from ..rollout.reading import Rollout
+from ..run_folder import SAMPLES_PAGE, samples_folder, set_aside
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +40,12 @@ class Snapshots(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not args.should_save:
             return
-        for step, path in snapshot_files(Path(args.output_dir)).items():
-            if step > state.global_step:  # as in metrics.jsonl, a resume drops what came after its checkpoint
-                path.unlink()
+        run, samples = Path(args.output_dir), samples_folder(Path(args.output_dir))
+        # As in metrics.jsonl, a resume drops what came after its checkpoint.
+        later = [path for step, path in snapshot_files(run).items() if step > state.global_step]
+        set_aside(later if not state.global_step else [])  # they are another run's, whose folder had this name
+        for path in [*later, *samples.glob("_*.draft"), *samples.glob(SAMPLES_PAGE)]:
+            path.unlink(missing_ok=True)
         last, count = state.max_steps, min(args.report_snapshots, state.max_steps)
         steps = (last - index * (last - 1) // max(count - 1, 1) for index in range(count))
         self._planned, self._step = [step for step in steps if step > state.global_step], None

@@ -24,6 +24,7 @@ from ..rollout.reading import Rollout
 from ..rollout.sampler import Sampler
 from .batches import Batch, add_logprobs
 from .checkpoints import Checkpointer
+from .hub import push_model
 from .loader import Plan
 from .method import Method
 from .metrics import Meter, MetricsFile, Progress
@@ -197,6 +198,20 @@ class Trainer(transformers.Trainer):
     def _held_out(self) -> tuple[CheckedRows, list[int]]:
         return (self._eval_rows, self._eval_rows.kept) if self._eval_rows else (self.rows, self.rows.held_out)
 
+    def held_out_notes(self) -> list[str]:
+        """Logs what a reader of the held-out scores should know."""
+        (rows, indices), notes = self._held_out(), []
+        if (overlap := self.rows.overlap(rows, indices))["images"]:
+            notes.append(
+                f"Of {len(indices):,} evaluation rows, {overlap['rows']:,} repeat a training row, and "
+                f"{overlap['images']:,} show an image that is trained on."
+            )
+        if unused := len(self.rows.unused):
+            notes.append(f"{unused:,} more rows are held out, and not evaluated. To train on more, lower eval_share.")
+        for note in notes:
+            logger.warning("%s", note)
+        return notes
+
     def prepare_update(self, max_steps: int) -> None:
         self._show_rows()  # a resume may have brought its own split
         self.meter.clear()
@@ -239,3 +254,7 @@ class Trainer(transformers.Trainer):
         self.checkpointer.save_model(Path(output_dir or self.args.output_dir))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def push_to_hub(self, commit_message: str | None = "End of training", blocking: bool = True, **options: Any) -> Any:
+        """As Trainer's, but what a resume has set aside stays here."""
+        return push_model(self, commit_message, blocking, **options)

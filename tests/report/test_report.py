@@ -4,14 +4,11 @@ import random
 import subprocess
 import sys
 import tarfile
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import HfApi
-from huggingface_hub.utils import filter_repo_objects
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -25,9 +22,10 @@ from polia.report.log import Series, read_log
 from polia.report.page import write_report
 from polia.report.samples import Group, Sample, WrittenBox, read_snapshots, snapshot_files, write_snapshot
 from polia.report.tokens import stretches
+from polia.run_folder import samples_folder
 from polia.training.snapshots import Snapshots, corners, make_picture, token_texts
 from tests import ROOT, reference, tiny
-from tests.pages import Page, decoded
+from tests.pages import Page, decoded, full_report
 from tests.trainers import BOXES, ROWS, length_reward, make_trainer
 
 HOSTILE = """</script></style></title></svg><img src=x onerror=alert(1)>" onload="a' onclick='b {{ 7*7 }} &amp; <!--"""
@@ -44,7 +42,7 @@ def test_the_recorded_groups_hold_the_methods_advantages(tmp_path):
     trainer = make_trainer(tmp_path, rows=rows, omega=0.5, group_size=24, mask_truncated=True, max_steps=1)
     trainer.train()
     (shown,), tokenizer = read_snapshots(tmp_path)[0].values(), trainer.processing_class.tokenizer
-    page = Page(tmp_path / "_report.html")
+    page = full_report(tmp_path)
     for group, stored in zip(trainer.sampled, shown, strict=True):
         row = group[0].prompt.row
         words = [[tokenizer.decode([token]) for token in one.completion.token_ids] for one in group]
@@ -148,30 +146,13 @@ def test_the_number_of_snapshots_is_checked(tmp_path, count):
 
 
 def test_a_report_that_cannot_be_written_costs_no_model(tmp_path, caplog):
-    (tmp_path / "_samples").touch()
+    samples_folder(tmp_path).touch()
     (tmp_path / "_report.html").mkdir()
     trainer = make_trainer(tmp_path)
     trainer.train()
     torch.testing.assert_close(load_model(tmp_path).state_dict(), trainer.model.state_dict())
     assert "were not recorded" in caplog.text and "The report was not written" in caplog.text
     assert not list(tmp_path.glob("*.draft"))
-
-
-def test_no_training_row_reaches_the_hub_or_a_checkpoint(tmp_path, monkeypatch):
-    uploaded = {}
-
-    def upload_folder(_, folder_path, ignore_patterns=None, **__):
-        files = {str(path.relative_to(folder_path)): path for path in Path(folder_path).rglob("*") if path.is_file()}
-        uploaded.update({name: files[name] for name in filter_repo_objects(files, ignore_patterns=ignore_patterns)})
-
-    monkeypatch.setattr(HfApi, "create_repo", lambda *_, **__: SimpleNamespace(repo_id="me/model"))
-    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
-    trainer = make_trainer(tmp_path, rows=[row | {"question": "A private question?"} for row in ROWS])
-    trainer.train()
-    trainer.push_to_hub()
-    telling = {path for path in tmp_path.rglob("*") if path.is_file() and b"A private question" in path.read_bytes()}
-    assert telling == {tmp_path / "_report.html", tmp_path / "_samples" / "step-1.json"}
-    assert "model.safetensors" in uploaded and not telling & set(uploaded.values())
 
 
 def test_text_from_rows_and_models_stays_text(tmp_path):
@@ -250,8 +231,8 @@ def test_a_run_in_any_state_gets_a_page(tmp_path):
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write("\n[]\n\n")  # ends the torn line; a blank one is no damage
     write_snapshot(tmp_path, 1, [Group("Still here?", None, [], "", [])])
-    (tmp_path / "_samples" / "step-2.json").write_text('{"format": 1, "gro')
-    (tmp_path / "_samples" / "step-3.json").write_text('{"format": 2}')
+    (samples_folder(tmp_path) / "step-2.json").write_text('{"format": 1, "gro')
+    (samples_folder(tmp_path) / "step-3.json").write_text('{"format": 2}')
     text = Page(write_report(tmp_path)).text
     for part in ("Still here?", "step-2.json is left out: it cannot", "format 2, from a newer polia", "left out: 2."):
         assert part in text

@@ -5,7 +5,7 @@ import torch
 
 from polia.report.samples import read_snapshots
 from tests import reference, tiny
-from tests.pages import Page, decoded
+from tests.pages import decoded, full_report
 from tests.vzero.trainers import make_trainer, whole_prompt
 from vzero.views import make_views
 
@@ -25,7 +25,7 @@ def test_the_recorded_groups_hold_the_crops_gaps_and_gates(tmp_path, settings):
     trainer = make_trainer(tmp_path, "qwen3_vl", max_steps=1, **settings)
     with torch.enable_grad():
         trainer.train()
-    args, teacher, page = trainer.args, trainer.method.teacher, Page(tmp_path / "_report.html")
+    args, teacher, page = trainer.args, trainer.method.teacher, full_report(tmp_path)
     (shown,), rng = read_snapshots(tmp_path)[0].values(), random.Random(f"views {args.seed} 0")
     for group, stored in zip(trainer.sampled, shown, strict=True):
         row = group[0].prompt.row

@@ -28,7 +28,8 @@ def test_both_views_equal_separate_plain_forwards(family, device):
     rollouts = [(row, pair, ids) for row, pair, group in zip(rows, crops, groups, strict=True) for ids in group]
     for index, (row, pair, ids) in enumerate(rollouts):
         expected = [
-            tiny.plain_logprobs(plain, [whole_prompt(processor, row, crop)], ids, 1, (250, 251)) for crop in pair
+            tiny.plain_logprobs(plain, [whole_prompt(processor, row, crop, thinking=None)], ids, 1, (250, 251))
+            for crop in pair
         ]
         torch.testing.assert_close(logprobs[:, index, : len(ids)], torch.stack(expected), rtol=0, atol=1e-4)
         first = model.lm_head(hidden[index, 0]).index_fill(0, torch.tensor([250, 251], device=device), -torch.inf)

@@ -16,11 +16,14 @@ ROWS = [
 ]
 
 
-def whole_prompt(processor, row, crop):
+def whole_prompt(processor, row, crop, thinking=False):
     """The teacher's prompt, written out and processed in one piece."""
     parts = [*[{"type": "image"}] * len(row.images), {"type": "text", "text": f"{row.question}\nLook.{BEFORE_CROP}"}]
     parts += [{"type": "image"}, {"type": "text", "text": AFTER_CROP}]
-    text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": parts}], add_generation_prompt=True, enable_thinking=thinking
+    )
+    text = text.removesuffix("<think>\n")
     inputs = processor(text=[text], images=[[*row.images, crop]], return_tensors="pt")
     return Segment(
         inputs["input_ids"][0], {name: x for name, x in inputs.items() if name.startswith(("pixel", "image"))}
