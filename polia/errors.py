@@ -11,3 +11,7 @@ class DivergedError(PoliaError):
 
 class WriteError(PoliaError):
     """A file cannot be written, most often because the disk is full."""
+
+
+class EvaluationError(PoliaError):
+    """Rows could not be answered or scored. Training can go on."""

@@ -5,9 +5,20 @@ import signal
 import sys
 from pathlib import Path
 
+from transformers import TrainerCallback
+
 from tests import ranks, trainers
 
 RANK = int(os.environ["RANK"])
+
+
+class Logger(TrainerCallback):
+    def __init__(self, fails):
+        self._fails = fails
+
+    def on_log(self, *_, **__):
+        if self._fails:
+            raise KeyError("a mistake")
 
 
 def make_trainer(folder, mode, cause):
@@ -19,12 +30,13 @@ def make_trainer(folder, mode, cause):
         return trainers.length_reward(completions, rows)
 
     trainer = ranks.make_trainer(folder, "polia", 2, shard=mode == "fsdp", rewards=[length_reward], save_steps=500)
+    trainer.add_callback(Logger(RANK and cause == "logger"))
     return trainer
 
 
 def main(folder):
     for mode in ("ddp", "fsdp"):
-        for cause in ("none", "signal", "reward"):
+        for cause in ("none", "signal", "reward", *["logger"] * (mode == "fsdp")):
             run = folder / f"{mode}-{cause}"
             try:
                 make_trainer(run, mode, cause).train()

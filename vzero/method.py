@@ -52,6 +52,7 @@ class VZero(Method):
         if teacher == "self" and processor is not None:
             raise PoliaError("teacher_processor has no effect when the teacher is `self`")
         self._source, self._processor, self._objective = teacher, processor, args.objective()
+        self.settings["teacher"] = getattr(teacher, "name_or_path", teacher)
         self._views, self.has_ratio = 1 if args.gate == "off" else 2, args.loss == "sampled"
 
     def set_encoder(self, encoder: PromptEncoder, config: PreTrainedConfig) -> None:

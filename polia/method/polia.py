@@ -20,6 +20,7 @@ from ..models.adapters import adapters_off
 from ..models.loading import frozen_copy
 from ..report.samples import Group
 from ..rollout.sampler import Sampler
+from ..scoring.judge import Judge
 from ..training.batches import Batch, add_logprobs
 from ..training.method import AuxModel, Method
 from ..training.trainer import Trainer
@@ -34,6 +35,7 @@ class Polia(Method):
         super().__init__(args)
         self._rewards, self._objective = WeightedRewards(rewards, args.reward_weights), args.objective()
         self.settings["rewards"] = list(self._rewards.terms)
+        self.settings["judge_model"] = next((x.model for x in rewards if isinstance(x, Judge)), None)
         self.aux_phase = "reference" if args.kl_coef and args.kl_target == "reference" else None
 
     def check_row(self, row: Row, sizes: list[Size]) -> None:

@@ -81,7 +81,7 @@ class Checkpointer:
             with part():
                 self.locate_best(checkpoint)
                 if writes:
-                    self._write_state(draft, reason)
+                    self._write_state(draft, reason, checkpoint)
                     run_folder.publish(checkpoint)
                     self._rotate(checkpoint)
         finally:
@@ -122,13 +122,14 @@ class Checkpointer:
             saved["state"] = {index: {name: on_host(x) for name, x in state.items()} for index, state in states}
         return saved
 
-    def _write_state(self, draft: Path, reason: str) -> None:
+    def _write_state(self, draft: Path, reason: str, replaced: Path) -> None:
         trainer = self._trainer
         trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=self._stateful()).stateful_callbacks
         trainer.state.save_to_json(draft / TRAINER_STATE_NAME)
         (draft / _AUX_MODELS_FILE).write_text(json.dumps(self._aux_ids), encoding="utf-8")
         owed = [flag for flag in ("should_evaluate", "should_save") if reason == "stop" and vars(trainer.control)[flag]]
-        self.record.write(draft, reason=reason, owed=owed)
+        was_due = replaced.is_dir() and (run_folder.read_record(replaced) or {}).get("reason") in ("schedule", None)
+        self.record.write(draft, reason="schedule" if was_due else reason, owed=owed)
 
     def _stateful(self) -> list[Any]:
         return [x for x in self._trainer.callback_handler.callbacks if isinstance(x, ExportableState)]
@@ -174,6 +175,8 @@ class Checkpointer:
             restore_weights(model, checkpoint / name)
         self._restore_optimizer(checkpoint)
         trainer.state = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME)
+        if not self.record.scores_alike:
+            trainer.state.best_global_step = None
         self.locate_best()
         for callback in self._stateful() if self._args.restore_callback_states_from_checkpoint else ():
             if states := trainer.state.stateful_callbacks.get(type(callback).__name__):
@@ -190,7 +193,7 @@ class Checkpointer:
 
     def _restore_optimizer(self, checkpoint: Path) -> None:
         def settings(groups: list[dict[str, Any]]) -> list[Any]:
-            names = "initial_lr", "weight_decay", "betas", "eps"
+            names = "initial_lr", "weight_decay", "eps", *["betas"] * ("max_momentum" not in groups[0])  # if not cycled
             return [[len(group["params"]), *(group.get(name) for name in names)] for group in groups]
 
         optimizer = self._trainer.optimizer

@@ -32,7 +32,6 @@ _RANGES = {
     **dict.fromkeys(("learning_rate", "weight_decay", "max_grad_norm", "save_steps"), NonNegativeFloat),
     **dict.fromkeys(("adam_beta1", "adam_beta2"), Annotated[float, Field(ge=0, lt=1)]),
     "adam_epsilon": PositiveFloat,
-    "dataloader_num_workers": NonNegativeInt,
     "seed": Annotated[int, Field(ge=0, lt=2**32)],
     "train_sampling_strategy": Literal["random", "sequential"],
     "metric_for_best_model": Literal["accuracy", "iou", "eval_accuracy", "eval_iou"] | None,
@@ -69,6 +68,7 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
     per_device_train_batch_size: PositiveInt = option(1, "Most prompts in a micro-batch.")
     per_device_eval_batch_size: PositiveInt | None = option(None, "Prompts evaluated at once: 16, or 256 with vLLM.")
     gradient_accumulation_steps: PositiveInt = option(1, "Batches of prompts per optimiser step.")
+    dataloader_num_workers: NonNegativeInt = option(4, "Threads that load a batch's images ahead of its step.")
     num_train_epochs: PositiveFloat = option(1.0, "Passes over the training rows.")
     eval_strategy: str = option("steps", "When to evaluate: steps, epoch or no.")
     eval_steps: PositiveFloat | None = option(50, "Steps between evaluations.")

@@ -14,7 +14,6 @@ from ..models.prompts import Prompt
 from .method import Method
 from .rows import CheckedRows
 
-_THREADS = 4
 _MOST_BAD_IN_A_ROW = 32
 
 
@@ -30,7 +29,7 @@ class Loader:
     def __init__(self, rows: CheckedRows, method: Method) -> None:
         self._rows, self._method, self._args = rows, method, method.args
         self._batches = ThreadPoolExecutor(1)
-        self._encoders = ThreadPoolExecutor(self._args.dataloader_num_workers or _THREADS)
+        self._encoders = ThreadPoolExecutor(self._args.dataloader_num_workers or 1)
         self._bad_in_a_row = 0
 
     def close(self) -> None:

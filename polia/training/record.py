@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 # Under others of these, the same completion would mean something else.
 _MEANING = ("instruction", "thinking", "box_frame")
+# Under others of these, earlier scores say nothing about which model is best.
+_SCORING = ("metric_for_best_model", "greater_is_better", "evaluation rows")
 _INCIDENTAL = ("output_dir", "resume_from_checkpoint", "run_name", "local_rank", "logging_dir", "disable_tqdm")
 
 
@@ -63,6 +65,7 @@ class RunRecord:
                 f"{source} holds another run ({'; '.join(refused)}). Resume with the first command's settings, or "
                 "start a new run in another output_dir, with a checkpoint as its model"
             )
+        self.scores_alike = not _differences(saved.get("settings", {}), {x: self.settings.get(x) for x in _SCORING})
         self.changes = saved.get("changes", []) if self.checkpoint else []
         if self.checkpoint and (changed := _differences(saved.get("settings", {}), self.settings)):
             self.changes.append(f"Resumed from {self.checkpoint.name} with other settings: {'; '.join(changed)}.")

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from transformers import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from .. import run_folder
-from ..errors import DivergedError, PoliaError, WriteError
+from ..errors import DivergedError, EvaluationError, PoliaError, WriteError
 from ..files import sole_writer
 from ..memory import explain_out_of_memory
 from ..models.adapters import has_adapters
@@ -44,9 +44,12 @@ class Run:
 
     def notify(self, event: str) -> None:
         trainer = self._trainer
-        # Sharded ranks can save only together, so they must all learn of a callback's error.
-        with trainer.stops.together(interruptible=False) if self._args.shard else nullcontext():
+        with trainer.stops.callbacks():
             trainer.control = getattr(trainer.callback_handler, event)(self._args, trainer.state, trainer.control)
+
+    def _log(self, metrics: dict[str, float]) -> None:
+        with self._trainer.stops.callbacks():
+            self._trainer.log(metrics)
 
     @contextmanager
     def running(self, resume: str | Path | bool | None) -> Iterator[None]:
@@ -140,10 +143,12 @@ class Run:
         self._weights_torn = True
         with trainer.meter.timing("optimizer"):
             updater.apply(trainer.optimizer, trainer.lr_scheduler)
-        self.notify("on_optimizer_step")
-        trainer.state.global_step, trainer.state.epoch = trainer.state.global_step + 1, epoch
-        self._weights_torn = False
-        self._checkpointer.mark()
+        try:
+            self.notify("on_optimizer_step")
+        finally:
+            trainer.state.global_step, trainer.state.epoch = trainer.state.global_step + 1, epoch
+            self._weights_torn = False
+            self._checkpointer.mark()
         trainer.meter.add("loss", loss)
         self._total_loss += loss
         trainer.model.zero_grad()
@@ -165,7 +170,7 @@ class Run:
         trainer, args, state = self._trainer, self._args, self._trainer.state
         if trainer.control.should_log and state.global_step > self._logged_step:
             steps, self._logged_step = state.global_step - self._logged_step, state.global_step
-            trainer.log(self._latest | trainer.meter.take(steps))
+            self._log(self._latest | trainer.meter.take(steps))
         is_best = trainer.control.should_evaluate and self._is_best(self._evaluate())
         saves, late = args.save_strategy != "no", time.monotonic() - self._saved_at >= 60 * args.save_minutes
         if trainer.control.should_save or (saves and is_best):
@@ -183,12 +188,10 @@ class Run:
             self._save_model()
         try:
             return trainer.evaluate()
-        except Exception as error:
-            if isinstance(error, DivergedError) or not trainer.stops.is_shared(error):
-                raise
+        except EvaluationError as error:
             logger.warning("The evaluation at step %d failed, and is left out: %s", trainer.state.global_step, error)
         trainer.control.should_evaluate = False
-        trainer.log({"eval_failed": 1})
+        self._log({"eval_failed": 1})
         return {}
 
     def _is_best(self, metrics: dict[str, float]) -> bool:
@@ -204,8 +207,9 @@ class Run:
         self._checkpointer.mark()
         self._checkpoint, self._saved_step = self._checkpointer.save(reason), self._trainer.state.global_step
         self._saved_at = time.monotonic()
-        if self._args.push_to_hub and self._args.should_save:
-            push_checkpoint(self._trainer, self._checkpoint)
+        with self._trainer.stops.callbacks():
+            if self._args.push_to_hub and self._args.should_save:
+                push_checkpoint(self._trainer, self._checkpoint)
         self.notify("on_save")
 
     def _save_model(self) -> None:
@@ -215,7 +219,11 @@ class Run:
 
     def _finish(self) -> None:
         trainer, state = self._trainer, self._trainer.state
-        if self._args.load_best_model_at_end and state.best_model_checkpoint:
+        evaluations = (line for line in reversed(state.log_history) if any(name.startswith("eval_") for name in line))
+        if self._args.load_best_model_at_end and "eval_failed" in next(evaluations, {}):
+            best = state.best_model_checkpoint
+            logger.warning("The last model has no score, so it is the one that is kept. The best with one: %s.", best)
+        elif self._args.load_best_model_at_end and state.best_model_checkpoint:
             self._weights_torn, self._model_saved = True, False  # they are no longer the last step's
             restore_weights(trainer.model, state.best_model_checkpoint)
         self._save_model()
@@ -225,7 +233,7 @@ class Run:
         prompts = steps * self._checkpointer.record.identity["prompts per step"]
         metrics = speed_metrics("train", self._began, prompts, steps)
         metrics["train_loss"] = sum(totals) / len(totals) / max(steps, 1)
-        trainer.log(metrics)
+        self._log(metrics if steps else {"train_runtime": metrics["train_runtime"]})
         self.notify("on_train_end")
         self.output = TrainOutput(state.global_step, metrics["train_loss"], metrics)
 
@@ -234,11 +242,14 @@ class Run:
         args, step, is_signal = self._args, self._trainer.state.global_step, not isinstance(error, Exception)
         line = f"Stopped after step {step}."
         wanted = args.save_strategy != "no" or (is_signal and args.enable_jit_checkpoint)
-        if wanted and step > self._saved_step and not self._weights_torn and not isinstance(error, DivergedError):
+        control = self._trainer.control
+        is_news = step > self._saved_step or (step and (control.should_evaluate or control.should_save))
+        if wanted and is_news and not isinstance(error, DivergedError):
             try:
                 self._rescue(args.world_size == 1 or self._trainer.stops.is_shared(error))
             except Exception as failure:
                 line = f"Stopped after step {step}, which could not be saved: {failure}."
+        line += f" The trained model is in {self._folder}." * self._model_saved
         if self._checkpoint is None:
             line += " There is no checkpoint."
         elif args.save_only_model or isinstance(error, DivergedError):
@@ -252,7 +263,10 @@ class Run:
         logger.warning("%s", line) if is_signal else error.add_note(line)
 
     def _rescue(self, all_ranks_are_here: bool) -> None:
+        if self._weights_torn:
+            raise PoliaError("the weights were being changed")
         self._trainer.model.zero_grad()
+        self._trainer.sampler.sleep()
         if all_ranks_are_here:
             self._checkpoint = self._checkpointer.save("stop")
             return

@@ -2,8 +2,6 @@
 
 import copy
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,8 +11,9 @@ import transformers
 from transformers import PreTrainedModel, ProgressCallback, TrainerCallback
 from transformers.trainer_utils import IntervalStrategy, TrainOutput
 
+from ..data.fingerprint import digest
 from ..data.sources import RowSource, load_rows
-from ..errors import PoliaError
+from ..errors import DivergedError, EvaluationError, PoliaError
 from ..evaluation.evaluator import Evaluator
 from ..memory import explain_out_of_memory
 from ..models import loading
@@ -76,8 +75,8 @@ class Trainer(transformers.Trainer):
         args, prompts = self.args, [prompt for step in steps for batch in step for prompt in batch]
         # From the step's number, so that a resumed run draws what an unbroken one would have.
         seed = int(np.random.SeedSequence([args.seed, self.state.global_step, args.process_index]).generate_state(1)[0])
-        with self._then_sleep():
-            groups = iter(self.sampler.sample(prompts, args.group_size, args.temperature, seed))
+        groups = iter(self.sampler.sample(prompts, args.group_size, args.temperature, seed))
+        self.sampler.sleep()
         sampled = {"temperature": args.temperature, "excluded_ids": self.sampler.excluded_ids}
         return [[Batch(args, list(islice(groups, len(batch))), sampled) for batch in step] for step in steps]
 
@@ -106,13 +105,6 @@ class Trainer(transformers.Trainer):
     def _metrics(self, rollouts: list[Rollout]) -> dict[str, list[float]]:
         return {name: x for name, x in self.evaluator.metrics(rollouts).items() if name not in self.method.unscored}
 
-    @contextmanager
-    def _then_sleep(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.sampler.sleep()
-
     def __init__(
         self,
         model: str | Path | PreTrainedModel,
@@ -132,6 +124,7 @@ class Trainer(transformers.Trainer):
         sources = load_rows(train_dataset), None if eval_dataset is None else load_rows(eval_dataset)
         config, processor = loading.config_and_processor(model, processing_class)
         self.encoder = PromptEncoder(processor, config, args.prompt_settings, args.method_prompt)
+        method.settings["model"] = config.name_or_path
         method.set_encoder(self.encoder, config)
         self.sampler = Sampler(self.encoder, config, args, args.device)
         if not self.sampler.uses_vllm:
@@ -139,7 +132,11 @@ class Trainer(transformers.Trainer):
         self._check_rows(*sources)  # before the weights are loaded, so that a bad row is reported at once
 
         self.evaluator = Evaluator(self.sampler, args.per_device_eval_batch_size)
-        self.meter, self.stops, self.snapshots = Meter(), Stops(args.process_index, args.world_size), Snapshots(args)
+        self.meter, self.stops, self.snapshots = (
+            Meter(),
+            Stops(args.process_index, args.world_size, args.shard),
+            Snapshots(args),
+        )
         with explain_out_of_memory(self.meter, args):
             self.model = policy = make_policy(model, args, self.encoder)
             self.sampler.attach(policy, args.compute_dtype, args.seed, shard=args.shard)
@@ -169,6 +166,8 @@ class Trainer(transformers.Trainer):
         share = args.eval_share if evaluates and eval_rows is None else 0
         self.rows = CheckedRows(train_rows.without(*method.unread_columns), self.encoder, args, method.check_row, share)
         self._eval_rows = None if eval_rows is None else CheckedRows(eval_rows, self.encoder, args)
+        if self._eval_rows:
+            method.settings["evaluation rows"] = digest([x for x, _ in self._eval_rows.identify(None)["fingerprints"]])
         self._show_rows()
         if self.rows.held_out:
             logger.info(
@@ -193,18 +192,22 @@ class Trainer(transformers.Trainer):
         rows, indices = self._held_out()
         self.train_dataset = self.rows.source.select(self.rows.kept)
         self.eval_dataset = rows.source.select(indices) if indices else None
+        self._shown = self.train_dataset, self.eval_dataset
 
     def _held_out(self) -> tuple[CheckedRows, list[int]]:
         return (self._eval_rows, self._eval_rows.kept) if self._eval_rows else (self.rows, self.rows.held_out)
 
     def prepare_update(self, max_steps: int) -> None:
+        if (self.train_dataset, self.eval_dataset) != self._shown:
+            raise PoliaError("the rows are checked when the trainer is made, so they cannot be replaced; make another")
         self._show_rows()  # a resume may have brought its own split
         self.meter.clear()
         if not hasattr(self, "updater"):
             if vllm := self.sampler.uses_vllm and self.method.on_policy:
                 # The engine's start moves the process to another CUDA stream, which DDP must see from the first.
-                with self.meter.timing("rollout"), self._then_sleep():
+                with self.meter.timing("rollout"):
                     self.sampler.sync_weights()
+                    self.sampler.sleep()
             self.updater = Updater(self.model, self.method, self.accelerator, self.meter, vllm)
         self.lr_scheduler = self._own_schedule
         self.create_optimizer()
@@ -221,18 +224,29 @@ class Trainer(transformers.Trainer):
             indices = (rows := CheckedRows(load_rows(eval_dataset), self.encoder, args)).kept
         if not indices:
             raise PoliaError("there are no rows to evaluate on")
-        own = indices[args.process_index :: args.world_size]
-        with explain_out_of_memory(meter, args), meter.timing("total"), self._then_sleep():
+        with meter.timing("total"):
             self.sampler.sync_weights()
             with self.stops.together():
-                meter.count("skipped_rows", len(own))
-                for rollout in self.evaluator.answer(own, rows.prompt):
+                self._measure(rows, indices[args.process_index :: args.world_size], meter)
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in meter.take().items()}
+        with self.stops.callbacks():
+            self.log(dict(metrics))
+            self.control: Any = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
+        return metrics
+
+    def _measure(self, rows: CheckedRows, indices: list[int], meter: Meter) -> None:
+        meter.count("skipped_rows", len(indices))
+        try:
+            with explain_out_of_memory(meter, self.args):
+                for rollout in self.evaluator.answer(indices, rows.prompt):
                     meter.add_all(self._metrics([rollout]))
                     meter.count("skipped_rows", -1)
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in meter.take().items()}
-        self.log(dict(metrics))
-        self.control: Any = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
-        return metrics
+        except DivergedError:
+            raise
+        except Exception as error:
+            raise EvaluationError(str(error) or repr(error)) from error
+        finally:
+            self.sampler.sleep()
 
     def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
         """Every rank must call this."""

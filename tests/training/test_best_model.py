@@ -83,3 +83,14 @@ def test_early_stopping_keeps_its_count_over_a_resume(tmp_path):
     train(tmp_path, boxes[:3], callbacks=[EarlyStoppingCallback(2)], **settings)
     trainer, _ = train(tmp_path, boxes, "latest", callbacks=[EarlyStoppingCallback(2)], **settings)
     assert (trainer.state.global_step, trainer.state.best_global_step) == (4, 2)
+
+
+def test_a_scheduled_checkpoint_stays_when_it_is_no_longer_the_best(tmp_path):
+    train(tmp_path, [POOR, FAIR, GOOD], save_steps=1, eval_strategy="epoch", load_best_model_at_end=False)
+    assert names(tmp_path) == [1, 2, 3]
+
+
+def test_scores_by_another_metric_do_not_count_after_a_resume(tmp_path):
+    train(tmp_path, [GOOD])
+    trainer, _ = train(tmp_path, [GOOD, POOR, FAIR], "latest", metric_for_best_model="accuracy")
+    assert (trainer.state.best_global_step, trainer.state.best_metric) == (2, 0)

@@ -136,6 +136,11 @@ def test_what_stops_one_rank_saves_both_and_the_run_goes_on_unchanged(stopped, m
     assert (run / "model.safetensors").read_bytes() == (folder / f"{mode}-none" / "model.safetensors").read_bytes()
 
 
+def test_sharded_ranks_save_when_ones_logger_fails(stopped):
+    assert (stopped[0] / "fsdp-logger" / "error-1").is_file()
+    assert (stopped[0] / "fsdp-logger" / "checkpoint-1" / "model.safetensors").is_file()
+
+
 def test_a_rank_that_fails_in_backward_saves_by_itself(stopped):
     folder, done = stopped
     assert done.returncode and "--resume_from_checkpoint latest" in done.stderr

@@ -1,6 +1,7 @@
 """However a run ends, what it has learned is kept, and it says what happened."""
 
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -308,3 +309,51 @@ def test_merge_and_eval_on_a_full_disk_say_one_line_and_lose_nothing(tmp_path, c
     assert contents(tmp_path / "eval") == before
     first, second = (line for line in capsys.readouterr().err.splitlines() if line.startswith("polia:"))
     assert "merged cannot be written" in first and "predictions.jsonl cannot be written: File too large" in second
+
+
+def test_an_early_score_does_not_beat_a_model_that_could_not_be_scored(tmp_path, caplog):
+    held_out, folder = rows_on_disk(tmp_path / "images", 1), tmp_path / "run"
+    trainer = make_trainer(folder, eval_rows=held_out, max_steps=3, eval_steps=1, load_best_model_at_end=True)
+    trainer.add_callback(At(2, held_out[0]["image"].unlink))
+    trainer.train()
+    assert (folder / "model.safetensors").read_bytes() == (folder / "checkpoint-3/model.safetensors").read_bytes()
+    assert "The last model has no score" in caplog.text
+
+
+def test_an_epochs_evaluation_that_was_stopped_is_made_up_for(tmp_path):
+    trainer = make_trainer(tmp_path, eval_rows=ROWS, eval_strategy="epoch")
+    trainer.add_callback(At(1, terminate, "on_epoch_end"))
+    with pytest.raises(SystemExit):
+        trainer.train()
+    make_trainer(tmp_path, eval_rows=ROWS, eval_strategy="epoch").train("latest")
+    assert [line["step"] for line in logged(tmp_path) if "eval_iou" in line] == [1]
+
+
+@pytest.mark.parametrize(("event", "step"), [("on_optimizer_step", 1), ("on_log", 2), ("on_evaluate", 2)])
+def test_a_callbacks_error_saves_the_step_that_was_applied(tmp_path, event, step):
+    trainer = make_trainer(tmp_path, eval_rows=ROWS, eval_steps=1, max_steps=4)
+    trainer.add_callback(At(step, mistake, event))
+    with pytest.raises(KeyError):
+        trainer.train()
+    assert steps(tmp_path) == [2]
+
+
+def test_a_second_signal_ends_a_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr("polia.training.stops._PATIENCE_SECONDS", -1)
+    trainer = make_trainer(tmp_path, max_steps=4)
+    trainer.add_callback(At(2, lambda: [terminate(), terminate(), pytest.fail("it still hangs")], "on_log"))
+    with pytest.raises(SystemExit):
+        trainer.train()
+    assert steps(tmp_path) == [2]
+
+
+def test_a_forked_worker_does_not_inherit_the_signal_handlers(tmp_path):
+    def fork():
+        if not (child := os.fork()):
+            os._exit(signal.getsignal(signal.SIGTERM) != before)
+        statuses.append(os.waitpid(child, 0)[1])
+
+    before, statuses, trainer = signal.getsignal(signal.SIGTERM), [], make_trainer(tmp_path)
+    trainer.add_callback(At(1, fork))
+    trainer.train()
+    assert statuses == [0]
