@@ -163,7 +163,8 @@ def test_text_from_rows_and_models_stays_text(tmp_path):
         box = WrittenBox([5, 5, 1, 1], None, {text: 1})
         sample = Sample([text, text], {text: [1, None]}, {text: None}, text, [box])
         write_snapshot(folder, 1, [Group(text, text, [picture], text, [sample])])
-        return Page(write_report(folder))
+        write_report(folder)
+        return full_report(folder)
 
     hostile, harmless = page(HOSTILE), page("harmless")
     assert [(tag, list(own)) for tag, own in hostile.elements] == [(tag, list(own)) for tag, own in harmless.elements]
@@ -233,7 +234,7 @@ def test_a_run_in_any_state_gets_a_page(tmp_path):
     write_snapshot(tmp_path, 1, [Group("Still here?", None, [], "", [])])
     (samples_folder(tmp_path) / "step-2.json").write_text('{"format": 1, "gro')
     (samples_folder(tmp_path) / "step-3.json").write_text('{"format": 2}')
-    text = Page(write_report(tmp_path)).text
+    text = Page(write_report(tmp_path, tmp_path.with_suffix(".html"))).text
     for part in ("Still here?", "step-2.json is left out: it cannot", "format 2, from a newer polia", "left out: 2."):
         assert part in text
 

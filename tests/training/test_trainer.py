@@ -84,7 +84,7 @@ def test_with_no_kl_term_rollouts_with_no_advantage_skip_the_network(tmp_path):
 
 
 def test_the_log_and_the_saved_model(tmp_path, device):
-    settings = {"eval_share": 0.25, "eval_steps": 1, "max_steps": 2, "disable_tqdm": False}
+    settings = {"eval_rows": ROWS[:1], "eval_steps": 1, "max_steps": 2, "disable_tqdm": False}
     trainer = make_trainer(tmp_path, use_cpu=device.type == "cpu", bf16=None, **settings)
     trainer.train()
     first, evaluation, *_ = logged(tmp_path)

@@ -104,13 +104,13 @@ def test_a_teacher_with_another_tokenizer_is_refused_with_the_reason(tmp_path):
     ("settings", "message"),
     [
         ({"rows": [{"image": tiny.noise(9, 9), "question": "?"}]}, "row 1: missing field 'boxes'"),
-        ({"max_prompt_length": 32}, "row 1: the teacher's prompt has"),
+        ({"max_prompt_length": 40}, "row 1: the teacher's prompt has"),
         ({"rows": [ROWS[0] | {"negative_crop": tiny.noise(9, 9)}], "negative": "black"}, "negative has no effect"),
         ({"teacher_decay": 0.9}, "needs the teacher to be `self`"),
         ({"gate": "off", "alpha": 0.5}, "alpha has no effect"),
         ({"loss": "exact", "clip_low": 0.1}, "clip_low has no effect"),
         ({"negative": "grey"}, "negative must be one of"),
-        ({"thinking": True}, "has no such mode"),
+        ({"family": "qwen3_vl", "thinking": True}, "has no such mode"),
     ],
 )
 def test_bad_settings_are_refused_before_training(tmp_path, settings, message):

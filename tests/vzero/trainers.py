@@ -33,7 +33,8 @@ def whole_prompt(processor, row, crop, thinking=False):
 def talkative(family, seed=0, padding=tiny.PADDING_ROWS, **shape):
     """The crop is made loud, and close to the completion. Otherwise a random model would barely notice it, and the
     gate would normalise rounding errors."""
-    model, processor = tiny.make_model(family, words=[BEFORE_CROP, AFTER_CROP], seed=seed, padding=padding, **shape)
+    words = [BEFORE_CROP, AFTER_CROP, "assistant\n", "<think>\n\n</think>\n\n"]
+    model, processor = tiny.make_model(family, words=words, seed=seed, padding=padding, **shape)
     model.generation_config.eos_token_id = list(range(40))  # so that lengths differ
     if family.startswith("qwen"):
         for parameter in model.base_model.visual.merger.parameters():
