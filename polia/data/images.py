@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,14 +20,14 @@ Size = tuple[int, int]  # width, height
 
 def load_image(source: ImageSource) -> Image.Image:
     with _opened(source) as image:
-        return _to_rgb(ImageOps.exif_transpose(image))
+        return _upright_rgb(image)
 
 
 def checked_size(source: ImageSource) -> Size:
     """The size that `load_image` gives, or its error, for less work."""
     with _opened(source) as image:
         if image.format != "JPEG" or image is source:
-            return _to_rgb(ImageOps.exif_transpose(image)).size
+            return _upright_rgb(image).size
         width, height = image.size
         image.draft(None, (1, 1))  # still reads the whole file, but makes an eighth of each side
         ImageOps.exif_transpose(image)
@@ -61,12 +62,24 @@ def image_digest(source: ImageSource) -> str:
     return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    has_16_bits = re.search(";16[BLN]", str(getattr(image, "tile", "")))  # decoding forgets it
+    image = ImageOps.exif_transpose(image)
     if image.mode == "F":
         raise ValueError("its pixels are floating-point, with no known range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):
-        # Pillow would clip 16-bit values at 255 instead of scaling them.
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+        image = _to_8_bits(np.asarray(image))
+    # Of 16-bit colours Pillow keeps the upper 8 bits, so the picture is already lost.
+    elif has_16_bits and np.asarray(image.convert("RGB")).max() < 16:
+        raise ValueError("its 16-bit colours use 12 bits or fewer, and would be nearly black; save it with 8 bits")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _to_8_bits(pixels: np.ndarray) -> Image.Image:
+    """Pillow would clip at 255. Files seldom say how many of their bits are in use, so the brightest pixel does."""
+    if pixels.min() < 0:
+        raise ValueError("its pixels are negative or use all 32 bits, with no known range; save it with 8 or 16 bits")
+    white = next(2**bits - 1 for bits in range(8, 33, 2) if int(pixels.max()) < 2**bits)
+    return Image.fromarray(np.rint(pixels / (white / 255)).astype(np.uint8))

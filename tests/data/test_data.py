@@ -1,4 +1,6 @@
 import json
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -159,3 +161,35 @@ def test_a_phone_photo_is_upright_and_boxes_refer_to_that(tmp_path):
 def test_colour_modes(tmp_path, image, options, colour):
     image.save(tmp_path / "image", **options)
     assert load_image(tmp_path / "image").getpixel((0, 0)) == colour
+
+
+@pytest.mark.parametrize("suffix", ["tif", "png"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_a_16_bit_file_is_scaled_by_the_bits_in_use(tmp_path, bits, suffix):
+    Image.fromarray(np.array([[0, (2**bits - 1) // 3, 2**bits - 1]], np.uint16)).save(tmp_path / f"scan.{suffix}")
+    assert np.asarray(load_image(tmp_path / f"scan.{suffix}"))[0, :, 0].tolist() == [0, 85, 255]
+
+
+@pytest.mark.parametrize("bits", [8, 12, 24, 30])
+def test_a_32_bit_file_is_scaled_by_the_bits_in_use(tmp_path, bits):
+    Image.fromarray(np.array([[0, (2**bits - 1) // 3, 2**bits - 1]], np.int32)).save(tmp_path / "scan.tif")
+    assert np.asarray(load_image(tmp_path / "scan.tif"))[0, :, 0].tolist() == [0, 85, 255]
+
+
+def test_negative_pixels_are_refused(tmp_path):
+    Image.fromarray(np.array([[-1000, 40]], np.int32)).save(tmp_path / "scan.tif")
+    with pytest.raises(PoliaError, match="negative"):
+        load_image(tmp_path / "scan.tif")
+
+
+def png_of_16_bit_colour(*colour):
+    """One pixel. Pillow cannot write such a file."""
+    chunks = b"IHDR" + struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(struct.pack(">x3H", *colour))
+    framed = ((len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in (*chunks, b"IEND"))
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def test_16_bit_colour_that_would_be_nearly_black_is_refused():
+    assert load_image(png_of_16_bit_colour(65535, 32896, 0)).getpixel((0, 0)) == (255, 128, 0)
+    with pytest.raises(PoliaError, match="12 bits or fewer"):
+        load_image(png_of_16_bit_colour(4095, 2000, 0))
