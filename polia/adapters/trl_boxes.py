@@ -13,8 +13,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.image_utils import load_image
 
+from ..data.boxes import fit_to_image
 from ..data.images import Size
-from ..data.rows import Row, check_against_image, parse_row
+from ..data.rows import Row, parse_row
 from ..errors import PoliaError
 from ..method.advantages import AdvantageSettings, compute_advantages
 from ..models.families import BoxFrame
@@ -65,5 +66,5 @@ class BoxAdvantages:
         size = frame = (1, 1)
         if row.boxes:
             size, frame = image.size, self._frame_of(image.size)
-            check_against_image(row, size)
+            row = fit_to_image(row, size)
         return Prompt(replace(row, images=()), Segment(torch.empty(0)), size, frame)

@@ -1,4 +1,4 @@
-"""One training row, from a record in our own layout, GRIT's or V-Zero's."""
+"""One training row, from a record in our own layout, GRIT's or verl's."""
 
 import json
 import math
@@ -27,12 +27,13 @@ Box = tuple[float, float, float, float]  # x_min, y_min, x_max, y_max
 
 IMAGE_FIELDS = ("image", "images")
 CROP_FIELDS = ("positive_crop", "negative_crop")
-_BOX_FIELDS = ("boxes", "bboxs")
-_FIELDS = {"question", "answer", "width", "height", *IMAGE_FIELDS, *CROP_FIELDS, *_BOX_FIELDS}
+BOX_FIELDS = ("boxes", "bboxs")
+_FIELDS = {"question", "answer", "width", "height", *IMAGE_FIELDS, *CROP_FIELDS, *BOX_FIELDS}
 # Images and boxes are optional, so a misnamed column would otherwise train on less than the file holds.
 _LIKE_IMAGE = re.compile(r"(image|img|photo|picture)s?_?(path|file|name|filename|url)?s?|file_?name", re.I)
 _LIKE_BOXES = re.compile(r"(gt_?|true_?)?(b|bounding_?)?box(e?s)?(_2d)?", re.I)
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_ANSWER_TAG = re.compile("</?answer>", re.I)
 _IMAGE_PLACEHOLDER = re.compile(r"<image>\n?")
 _VERL_NAMES = {"teacher_images": "positive_crop", "teacher_neg_images": "negative_crop"}
 # What printing adds around NumPy's values, as in `[array([1, 2, 3, 4], dtype=int32)]` and `np.float64(1.0)`.
@@ -50,10 +51,20 @@ class Row:
     extra: Mapping[str, Any] = field(default_factory=dict)  # every other column, for reward functions
     positive_crop: ImageSource | None = None  # V-Zero's views, where the row brings its own
     negative_crop: ImageSource | None = None
+    answer_box: Box | None = None  # where the answer is a box; `answer` is then its text
 
 
 def parse_row(record: object, image_root: Path, unread: Collection[str] = ()) -> Row:
-    """Checks all that can be checked without opening an image."""
+    """Checks all that can be checked without opening an image. The boxes must be pixel corners."""
+    row = parse_as_written(record, image_root, unread)
+    for box in all_boxes(row):
+        if not is_proper(box):
+            raise PoliaError(f"box {box_text(box)} is inverted or empty; boxes are [x_min, y_min, x_max, y_max]")
+    return row
+
+
+def parse_as_written(record: object, image_root: Path, unread: Collection[str] = ()) -> Row:
+    """Each box is still the record's four numbers, in whatever convention they are."""
     if not isinstance(record, Mapping):
         raise PoliaError(f"a row must be an object with named fields, not {type(record).__name__}")
     if "answer" not in record and "answer" not in unread:
@@ -64,50 +75,68 @@ def parse_row(record: object, image_root: Path, unread: Collection[str] = ()) ->
     fields = _from_verl_layout(fields)
     question = fields.pop("question", None)
     if question is None:
-        raise PoliaError(f"missing field 'question' (found: {', '.join(map(str, fields)) or 'none'})")
+        found = ", ".join(map(str, fields)) or "none"
+        raise PoliaError(f"missing field 'question' (found: {found}); give the user's text under that name")
     if not isinstance(question, str) or not question.strip():
         raise PoliaError(f"'question' must be text that is not empty, not {question!r:.60}")
     if len(question) > MAX_QUESTION_CHARACTERS:
         raise PoliaError(f"the question has {len(question):,} characters; the limit is {MAX_QUESTION_CHARACTERS:,}")
     images = _parse_images(_take(fields, record, IMAGE_FIELDS, _LIKE_IMAGE), image_root)
-    boxes = _parse_boxes(_take(fields, record, _BOX_FIELDS, _LIKE_BOXES))
+    boxes = _parse_boxes(_take(fields, record, BOX_FIELDS, _LIKE_BOXES))
     if boxes and not images:
         raise PoliaError("the row has boxes but no image")
-    answer = _parse_answer(fields.pop("answer", None))
+    if "answer" in fields or "answer" in unread:
+        name, reference = "answer", fields.pop("answer", None)
+    else:
+        name, reference = "reward_model.ground_truth", nested_value(fields, "reward_model", "ground_truth")
+    answer, answer_box = _parse_reference(name, reference, boxes)
+    boxes = boxes or ((answer_box,) if answer_box else ())
     if _LONE_SURROGATE.search(question + (answer or "")):
         raise PoliaError("the question or answer is not valid Unicode: it holds half of a surrogate pair")
     crops = [_parse_images(fields.pop(name, []), image_root) for name in CROP_FIELDS]
     if any(len(crop) > 1 for crop in crops):
         raise PoliaError("a row may bring one positive crop and one negative crop, not several")
-    return Row(question, images, answer, boxes, fields, *(crop[0] if crop else None for crop in crops))
+    positive, negative = (crop[0] if crop else None for crop in crops)
+    return Row(question, images, answer, boxes, fields, positive, negative, answer_box)
+
+
+def all_boxes(row: Row) -> tuple[Box, ...]:
+    return row.boxes if row.answer_box is None or row.answer_box in row.boxes else (*row.boxes, row.answer_box)
 
 
 def _from_verl_layout(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Renames the columns of V-Zero's verl layout to our own. A record without them is left as it is."""
+    """Renames the columns of verl's layout to our own. A record without them is left as it is."""
     fields = {_VERL_NAMES.get(name, name): value for name, value in record.items()}
     if isinstance(fields.get("prompt"), list):
         match fields["prompt"]:
             case [{"role": "user", "content": str(content)}]:
-                fields["question"] = _verl_question(content, fields.get("images", []))
+                fields["question"] = _verl_question(content, fields.get("images", fields.get("image", [])))
                 del fields["prompt"]
             case _ if "question" not in fields:
-                raise PoliaError("'prompt' must be a single user message whose content is text")
+                raise PoliaError(
+                    "'prompt' must be a single user message whose content is text; "
+                    "give the user's text as 'question', and a system prompt as --instruction"
+                )
+    if (box := nested_value(fields, "extra_info", "bbox_pixel")) is not None:
+        fields.setdefault("boxes", box)
+    return fields
 
-    details = fields.get("extra_info")
-    if isinstance(details, str) and "bbox_pixel" in details:
+
+def nested_value(fields: Mapping[str, Any], column: str, key: str) -> Any:
+    """A table holds an object as JSON."""
+    details = fields.get(column)
+    if isinstance(details, str) and key in details:
         try:
             details = json.loads(details)
-        except ValueError:
-            raise PoliaError(f"'extra_info' is not valid JSON: {details!r:.60}") from None
-    if isinstance(details, Mapping) and details.get("bbox_pixel") is not None:
-        fields.setdefault("boxes", details["bbox_pixel"])
-    return fields
+        except (ValueError, RecursionError):
+            raise PoliaError(f"'{column}' is not valid JSON: {details!r:.60}") from None
+    return details.get(key) if isinstance(details, Mapping) else None
 
 
 def _verl_question(content: str, images: object) -> str:
     question, placeholders = _IMAGE_PLACEHOLDER.subn("", content)
-    if placeholders and isinstance(images, list) and images and placeholders != len(images):
-        raise PoliaError(f"the prompt has {placeholders} <image> placeholders for {len(images)} images")
+    if placeholders and isinstance(images, list) and placeholders != len(images):
+        raise PoliaError(f"the prompt has {placeholders} <image> placeholders, but 'images' lists {len(images)}")
     return question
 
 
@@ -117,18 +146,9 @@ def field_name(heading: str) -> str:
     return name if name in _FIELDS else heading
 
 
-def check_against_image(row: Row, size: Size) -> None:
-    """`size` is that of the first image, as displayed."""
-    width, height = size
-    stated = _stated_side(row, "width", width), _stated_side(row, "height", height)
-    if row.boxes and stated != size:
-        raise PoliaError(f"the boxes are for a {stated[0]:g} x {stated[1]:g} image, but it is {width} x {height}")
-    for box in row.boxes:
-        # Annotation tools differ by one on where the last pixel ends.
-        if min(box) < -1 or box[2] > width + 1 or box[3] > height + 1:
-            raise PoliaError(f"box {_show(box)} lies outside the {width} x {height} image")
-    if row.boxes and max(map(max, row.boxes)) <= 1 < min(size):
-        raise PoliaError(f"box {_show(row.boxes[0])} looks like fractions of the image; give pixels")
+def stated_size(row: Row, size: Size) -> tuple[float, float]:
+    """The size that the row gives for its image, whose real size is `size`."""
+    return _stated_side(row, "width", size[0]), _stated_side(row, "height", size[1])
 
 
 def _stated_side(row: Row, name: str, actual: int) -> float:
@@ -145,7 +165,7 @@ def _is_null(value: object) -> bool:
 
 def _take(fields: dict[str, Any], record: Mapping[str, Any], names: tuple[str, str], alike: re.Pattern[str]) -> Any:
     values = [fields.pop(name) for name in names if name in fields]
-    values = [value.tolist() if isinstance(value, np.ndarray) and names == _BOX_FIELDS else value for value in values]
+    values = [value.tolist() if isinstance(value, np.ndarray) and names == BOX_FIELDS else value for value in values]
     if len(values) > 1:
         raise PoliaError(f"give '{names[0]}' or '{names[1]}', not both")
     if not values and not any(name in record for name in names):
@@ -157,15 +177,41 @@ def _take(fields: dict[str, Any], record: Mapping[str, Any], names: tuple[str, s
     return values[0] if values else []
 
 
-def _parse_answer(answer: object) -> str | None:
+def _parse_reference(name: str, value: Any, boxes: tuple[Box, ...]) -> tuple[str | None, Box | None]:
+    """The answer's text, and the box that it is, if any."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    match value:
+        case [Real(), Real(), Real(), Real()] | [[Real(), Real(), Real(), Real()]]:
+            (box,) = _parse_boxes(value)
+            return box_text(box), box
+    answer = _parse_answer(name, value)
+    # Text such as "1, 2, 3, 4" may be any list, so only the row's own boxes tell that it is a box.
+    if answer and boxes and answer[0] in "[(-0123456789":
+        with suppress(PoliaError, ValueError):
+            (box,) = _parse_boxes(answer)
+            if box in boxes:
+                return box_text(box), box
+    return answer, None
+
+
+def _parse_answer(name: str, answer: object) -> str | None:
     if isinstance(answer, bool | np.bool_):
         return "yes" if answer else "no"
     if isinstance(answer, Real):
         # Tables turn a column of whole numbers into floats once one is missing.
         return str(answer) if isinstance(answer, Integral) else np.format_float_positional(float(answer), trim="-")
     if answer is None or isinstance(answer, str):
-        return (answer or "").strip() or None
-    raise PoliaError(f"'answer' must be text, a number or a boolean, not {answer!r:.60}")
+        return _unwrapped(name, answer or "").strip() or None
+    raise PoliaError(f"'{name}' must be text, a number, a boolean or a box, not {answer!r:.60}")
+
+
+def _unwrapped(name: str, answer: str) -> str:
+    """Many data sets store a whole model reply, of which only the answer can be compared."""
+    conclusion = answer.rpartition("</think>")[2].strip() or answer
+    parts = _ANSWER_TAG.split(conclusion)
+    if len(parts) > 3:
+        raise PoliaError(f"'{name}' holds several <answer> tags; keep one")
+    return parts[1] if len(parts) == 3 else conclusion
 
 
 def _parse_images(value: object, root: Path) -> tuple[ImageSource, ...]:
@@ -226,10 +272,7 @@ def _parse_box(entry: object) -> Box:
         x_min, y_min, x_max, y_max = map(_coordinate, entry if isinstance(entry, list | tuple | np.ndarray) else ())
     except (TypeError, ValueError, OverflowError):
         raise PoliaError(f"a box must be four numbers [x_min, y_min, x_max, y_max], not {entry!r:.60}") from None
-    box = x_min, y_min, x_max, y_max
-    if not is_proper(box):
-        raise PoliaError(f"box {_show(box)} is inverted or empty; boxes are [x_min, y_min, x_max, y_max]")
-    return box
+    return x_min, y_min, x_max, y_max
 
 
 def _coordinate(value: Any) -> float:
@@ -242,5 +285,5 @@ def is_proper(box: Box) -> bool:
     return box[2] > box[0] and box[3] > box[1]
 
 
-def _show(box: Box) -> str:
+def box_text(box: Box) -> str:
     return f"[{', '.join(f'{number:g}' for number in box)}]"

@@ -3,37 +3,27 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from ..errors import PoliaError
 from ..files import read_text
+from .boxes import BoxConvention
 from .delimited import DelimitedRecords
-from .rows import Row, parse_row
+from .rows import Row
+from .table import Records, Table
 
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 _FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _OTHER_SUFFIXES = (".txt", ".xlsx", ".yaml", ".gz", ".zip")
 
 
-class _Records(Protocol):
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> Any: ...
-
-
-@dataclass(frozen=True)
-class _Table:
-    name: str
-    records: _Records
-    image_root: Path
-
-
 class Rows:
     """Rows of one or more sources. Each is parsed when it is asked for, so images stay on disk."""
 
-    def __init__(self, entries: list[tuple[_Table, int]], unread: frozenset[str] = frozenset()) -> None:
+    def __init__(self, entries: list[tuple[Table, int]], unread: frozenset[str] = frozenset()) -> None:
         self._entries = entries
         self._unread = unread
 
@@ -42,7 +32,7 @@ class Rows:
 
     def __getitem__(self, index: int) -> Row:
         table, number = self._entries[index]
-        return parse_row(table.records[number], table.image_root, self._unread)
+        return table.row(number, self._unread)
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
@@ -56,6 +46,10 @@ class Rows:
     def without(self, *columns: str) -> "Rows":
         """The same rows, with these columns never read."""
         return Rows(self._entries, self._unread | set(columns))
+
+    def origin(self, index: int) -> tuple[Table, int, frozenset[str]]:
+        """A row's source, its number there, and the columns that must not be read."""
+        return *self._entries[index], self._unread
 
     def column(self, index: int, name: str) -> Any:
         """A row's value as it is stored, unchecked."""
@@ -73,15 +67,26 @@ class Rows:
 RowSource = Rows | str | Path | Sequence[Any]
 
 
-def load_rows(source: RowSource, *, image_root: str | Path | None = None) -> Rows:
+def load_rows(
+    source: RowSource,
+    *,
+    image_root: str | Path | None = None,
+    box_format: str | None = None,
+    box_scale: str | int | None = None,
+    used_columns: Collection[str] = (),
+) -> Rows:
     """Opens a data file, a hub id, a `datasets.Dataset` or a list of dicts.
 
     A hub id is `owner/name`, `owner/name:split` or `owner/name:config:split`; the split defaults to `train`.
     Relative image paths start at `image_root`: by default the file's folder, or else the working directory.
+    `box_format` (xyxy, xywh, cxcywh, yxyx) and `box_scale` (pixels, 1, 100, 1000) say how the source writes its boxes;
+    the rows always have pixel corners. `used_columns` are those of `row.extra` that the caller reads.
     """
+    convention = BoxConvention.named(box_format, box_scale)
     if isinstance(source, Rows):
-        if image_root is not None:
-            raise PoliaError("image_root has no effect on rows that are already loaded")
+        for setting, value in {"image_root": image_root, "box_format": box_format, "box_scale": box_scale}.items():
+            if value is not None:
+                raise PoliaError(f"{setting} has no effect on rows that are already loaded")
         return source
     if isinstance(source, str | Path):
         name, path = str(source), Path(source).expanduser()
@@ -95,11 +100,12 @@ def load_rows(source: RowSource, *, image_root: str | Path | None = None) -> Row
         raise PoliaError(f"data must be a path, a hub id, a Dataset or a list of rows, not {type(source).__name__}")
     if len(records) == 0:
         raise PoliaError(f"{name} has no rows")
-    table = _Table(name, records, folder if image_root is None else Path(image_root).expanduser())
+    root = folder if image_root is None else Path(image_root).expanduser()
+    table = Table(name, records, root, convention, frozenset(used_columns))
     return Rows([(table, number) for number in range(len(records))])
 
 
-def _read_file(path: Path) -> _Records:
+def _read_file(path: Path) -> Records:
     suffix = path.suffix.lower()
     if suffix not in _FILE_SUFFIXES:
         raise PoliaError(f"{path}: a data file must end in {', '.join(_FILE_SUFFIXES)}")

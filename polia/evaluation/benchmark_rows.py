@@ -45,7 +45,7 @@ def load_benchmark(name: str, copy: str | None = None, coco_images: str | None =
     elif name == "vstar" and not Path(location).expanduser().is_dir():
         root = Path(snapshot_download(location, repo_type="dataset", allow_patterns=list(table["image"])))
     rows: Any = _Lazy(len(records), lambda index: benchmark.to_row(records[index]))
-    return load_rows(rows, image_root=root)
+    return load_rows(rows, image_root=root, box_format="xyxy", box_scale="pixels", used_columns=("decimals", "pair"))
 
 
 def _open(location: str, part: str, columns: Sequence[str]) -> tuple[Any, Path]:

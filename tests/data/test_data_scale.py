@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tracemalloc
 from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -14,6 +15,7 @@ from tqdm import tqdm
 
 from polia import Row, load_rows
 from polia.data import screening
+from polia.data.fingerprint import row_fingerprint
 from polia.data.screening import screen
 from polia.data.split import hold_out
 from tests import ROOT, tiny
@@ -84,3 +86,24 @@ def test_lengths_are_exact_without_running_the_processor_on_each_size(monkeypatc
     monkeypatch.setattr(encoder, "_process", lambda *args: runs.append(args) or process(*args))
     assert [encoder.length(Row("?"), [size]) for size in sizes] == real
     assert len(runs) <= most_runs
+
+
+def test_a_file_that_many_rows_share_is_hashed_once_and_a_read_error_is_the_rows_fault(tmp_path, monkeypatch):
+    reads, read_bytes = [], Path.read_bytes
+
+    def counted(path):
+        reads.append(path.name)
+        if path.name == "lost.png":
+            raise OSError("Stale file handle")
+        return read_bytes(path)
+
+    for name in ("shared.png", "lost.png"):
+        tiny.noise(9, 9).save(tmp_path / name)
+    rows = load_rows([{"question": "?", "image": tmp_path / name} for name in ["shared.png"] * 200 + ["lost.png"]])
+    monkeypatch.setattr(Path, "read_bytes", counted)
+    screened = screen(rows, lambda *_: None, skip_bad=True, progress=False)
+    assert sorted(reads) == ["lost.png", "shared.png"]
+    assert screened.faults == [
+        f"the data set, row 201: image {tmp_path / 'lost.png'} cannot be read: Stale file handle"
+    ]
+    assert screened.fingerprints == [row_fingerprint(rows[0])] * 200 + [None]

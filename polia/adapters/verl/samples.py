@@ -8,11 +8,12 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
+from ...data.boxes import fit_to_image
 from ...data.images import Size
-from ...data.rows import Row, check_against_image, parse_row
+from ...data.rows import Row, parse_row
 from ...errors import PoliaError
 
-_UNREAD = ("prompt", "raw_prompt", "image", "answer")
+_UNREAD = ("prompt", "raw_prompt", "image")
 
 
 def read_sample(sample: Mapping[str, Any]) -> tuple[Row, Size]:
@@ -22,12 +23,11 @@ def read_sample(sample: Mapping[str, Any]) -> tuple[Row, Size]:
     images = [image.removeprefix("file://") if isinstance(image, str) else image for image in images]
     # verl has already made the prompt, so the question is not needed.
     record = {name: value for name, value in sample.items() if name not in _UNREAD}
-    row = parse_row(record | {"question": "?", "images": images}, Path())
+    row = parse_row(record | {"question": "?", "images": images}, Path(), unread=["answer"])
     if not row.boxes:
         return row, (1, 1)
     size = _upright_size(row)
-    check_against_image(row, size)
-    return row, size
+    return fit_to_image(row, size), size
 
 
 def _upright_size(row: Row) -> Size:
