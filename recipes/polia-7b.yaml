@@ -1,6 +1,6 @@
 # The POLIA paper's 7B run: polia train --recipe recipes/polia-7b.yaml
-# It expects the hub data set yfan1997/GRIT_data, with its images, in GRIT_data/. docs/papers.md says what
-# differs from the paper.
+# It expects the hub data set yfan1997/GRIT_data in GRIT_data/. That holds annotations only: put the images that they
+# name, from COCO 2017 and Visual Genome, under the image roots below. docs/papers.md says what differs from the paper.
 model: Qwen/Qwen2.5-VL-7B-Instruct
 output_dir: runs/polia-7b
 data: [GRIT_data/tallyqa_train_10.jsonl, GRIT_data/vsr_cot_train_10.jsonl]

@@ -1,4 +1,5 @@
 # The V-Zero authors' released launcher: vzero train --recipe recipes/vzero-release.yaml --data train.parquet
+# The authors have released no data, so the rows are your own; docs/data.md gives the layout.
 model: Qwen/Qwen3.5-4B
 teacher: Qwen/Qwen3.5-27B
 output_dir: runs/vzero-release
