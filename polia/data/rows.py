@@ -271,7 +271,7 @@ def _parse_box(entry: object) -> Box:
     try:
         x_min, y_min, x_max, y_max = map(_coordinate, entry if isinstance(entry, list | tuple | np.ndarray) else ())
     except (TypeError, ValueError, OverflowError):
-        raise PoliaError(f"a box must be four numbers [x_min, y_min, x_max, y_max], not {entry!r:.60}") from None
+        raise PoliaError(f"a box must be four numbers, not {entry!r:.60}") from None
     return x_min, y_min, x_max, y_max
 
 

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from polia import PoliaError, load_rows
+from polia.adapters.verl.samples import read_sample
 from polia.data.options import Inputs
 from polia.data.screening import screen
 from polia.evaluation.config import DecodingConfig
@@ -182,3 +183,9 @@ def test_a_box_further_out_is_refused_with_the_way_to_skip_it(tmp_path, box):
 def test_a_row_with_one_pixel_of_overshoot_keeps_the_numbers_that_saved_runs_know_it_by(tmp_path):
     (row,) = checked(save(tmp_path / "rows.jsonl", (60, 50), [(-1, 2, 61, 51)]))
     assert json.dumps(row.boxes) == "[[-1.0, 2.0, 61.0, 51.0]]"
+
+
+def test_a_sample_of_verls_is_clipped_too():
+    prompt = [{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (60, 50))}]}]
+    row, _ = read_sample({"raw_prompt": prompt, "boxes": [[1, 2, 63, 40]], "reward_model": {"ground_truth": {"n": 1}}})
+    assert row.boxes == ((1, 2, 60, 40),)
