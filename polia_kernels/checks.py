@@ -35,3 +35,9 @@ def check_tensor(
         raise ValueError(f"{name} is on {tensor.device}; only CPU and CUDA tensors are supported")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the other arguments are on {device}")
+
+
+def refuse_second_order() -> None:
+    """For a backward pass, which autograd runs with gradients on only under `create_graph=True`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("polia_kernels has first derivatives only, so it cannot run under create_graph=True")

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from .checks import refuse_second_order
 from .gradients import LmHeadGradients, empty_gradients, finish_gradients
 from .head import Head
 from .scorer import Scorer
@@ -133,8 +133,8 @@ class _PrecomputedGradients(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         grad_logprobs, *gradients = ctx.saved_tensors
         # Scaling in place saves a copy of each gradient, unless the graph is kept for another backward.
         in_place = not torch.compiler.is_compiling() and not torch._C._autograd._get_current_graph_task_keep_graph()

@@ -6,6 +6,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from .checks import refuse_second_order
 from .gradients import LmHeadGradients, empty_gradients, finish_gradients
 from .head import Chunk, Head, check_lm_head, kernel_backend
 from .scorer import Scorer
@@ -136,6 +137,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+    refuse_second_order()
     hidden, weight, bias, token_ids, mask, excluded_ids, logprobs, entropies = ctx.saved_tensors
     needs_grad, temperature = list(ctx.needs_input_grad[:3]), ctx.settings[0]
     grad_logprobs, grad_entropies = (

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .checks import check_tensor
+from .checks import check_tensor, refuse_second_order
 from .fused import LossOutput, fused_loss, summarize
 from .head import check_lm_head, kernel_backend
 from .objective import PolicyObjective, Spans, token_weights
@@ -156,8 +155,8 @@ class _PrecomputedGradLogprobs(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         logits, logprobs, grad_logprobs, entropies, grad_entropies, *ids = ctx.saved_tensors
         factors = (
             logprobs,

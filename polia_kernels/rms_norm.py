@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .checks import refuse_second_order
+
 # A program holds this many values at once, so it takes several tokens where the hidden size is small.
 _TILE = 4096
 # Each program of the backward kernel leaves one partial sum of the weight gradient.
@@ -125,6 +127,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         inputs, weight, gates = ctx.saved_tensors
         num_tokens, tiles, constants = _tiling(inputs)
         programs = min(tiles, _BACKWARD_PROGRAMS)
