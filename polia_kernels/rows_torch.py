@@ -218,16 +218,13 @@ def _store(gradient: Tensor, block: slice, positions: Tensor, values: Tensor, so
 
 def _span_bonus(positions: Tensor, surrogate: Surrogate) -> Tensor:
     """[N]: for each token, the sum of the spans of its rollout that cover it."""
-    bonus = positions.new_zeros(len(positions), dtype=torch.float32)
     offsets, bounds, values = surrogate.span_offsets, surrogate.span_bounds, surrogate.span_values
     if offsets is None or bounds is None or values is None:
-        return bonus
-    length = surrogate.advantages.shape[1]
-    rollouts = positions // length
-    counts = offsets[rollouts + 1] - offsets[rollouts]
-    # One pair for each token and each span of its rollout.
-    token = torch.repeat_interleave(counts)
-    span = torch.arange(len(token), device=token.device) + (offsets[rollouts + 1] - counts.cumsum(0))[token]
-    step = (positions % length)[token]
-    covers = (bounds[span, 0] <= step) & (step < bounds[span, 1])
-    return bonus.index_add_(0, token, torch.where(covers, values[span], 0.0))
+        return positions.new_zeros(len(positions), dtype=torch.float32)
+    stops = torch.repeat_interleave(offsets.diff()) * surrogate.advantages.shape[1] + bounds[:, 1]
+    # One pair for each span and each token in it, so that many spans in a long rollout cost no more than they cover.
+    sizes = bounds[:, 1] - bounds[:, 0]
+    span = torch.repeat_interleave(sizes)
+    token = torch.arange(len(span), device=span.device) + (stops - sizes.cumsum(0))[span]
+    bonus = positions.new_zeros(surrogate.advantages.numel(), dtype=torch.float32)
+    return bonus.index_add_(0, token, values[span])[positions]
