@@ -130,6 +130,7 @@ def _hr(split: str) -> Benchmark:
 
 
 _PLAIN = "image", "question", "answer"
+_GQA = "imageId", "question", "answer"
 _MATHVISTA = "decoded_image", "query", "choices", "answer", "answer_type", "precision"
 _MATHVISION = "decoded_image", "question", "options", "answer"
 _MME = *_PLAIN, "question_id", "category"
@@ -138,11 +139,11 @@ _REALWORLD = "bytes", "question", "multi-choice options", "answer"
 BENCHMARKS: Mapping[str, Benchmark] = {
     "vsr": Benchmark("cambridgeltl/vsr_random", "test", ("image", "caption", "label"), _vsr),
     "tallyqa": Benchmark("vikhyatk/tallyqa-test", "test", ("image", "qa"), _tallyqa),
-    "gqa": Benchmark("lmms-lab/GQA", "testdev_balanced_instructions:testdev", ("imageId", "question", "answer"), _gqa),
+    "gqa": Benchmark("lmms-lab-encoder/GQA", "testdev_balanced_instructions:testdev", _GQA, _gqa),
     "mathvista": Benchmark("AI4Math/MathVista", "testmini", _MATHVISTA, _mathvista),
     "mathvision": Benchmark("MathLLMs/MathVision", "test", _MATHVISION, _mathvision),
     "logicvista": Benchmark("lscpku/LogicVista", "test", _PLAIN, _plain),
-    "mme": Benchmark("lmms-lab/MME", "test", _MME, _mme, ("sum out of 2,800", _mme_sum)),
+    "mme": Benchmark("lmms-lab-encoder/MME", "test", _MME, _mme, ("sum out of 2,800", _mme_sum)),
     "vstar": Benchmark("craigwu/vstar_bench", "test", ("image", "text", "label", "category"), _vstar),
     "hrbench4k": _hr("hrbench_4k"),
     "hrbench8k": _hr("hrbench_8k"),

@@ -13,6 +13,10 @@ from tests.evaluation.parrot import read_lines
 from tests.evaluation.published import CASES, publish
 
 
+def test_gqa_and_mme_are_read_from_where_they_now_lie():
+    assert [BENCHMARKS[name].hub_id for name in ("gqa", "mme")] == ["lmms-lab-encoder/GQA", "lmms-lab-encoder/MME"]
+
+
 @pytest.fixture(scope="module")
 def copies(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
