@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
+from .quantities import units_differ_in_case
 from .values import same_value
 from .wording import HEDGES, plain, words
 
@@ -92,13 +93,17 @@ def _picks(text: str, options: Options, *, is_reference: bool = False) -> set[st
 
 
 def _with_text(text: str, options: Options, question: str = "") -> set[str]:
-    written = {letter: option for letter, option in options.items() if option}
+    written = {
+        letter: option for letter, option in options.items() if option and not units_differ_in_case(text, option)
+    }
     exact = {letter for letter, option in written.items() if option.casefold() == text.casefold()}
     return exact or {letter for letter, option in written.items() if same_value(text, option, question)}
 
 
 def _only_explains(letter: str, rest: str, on_new_line: bool, options: Options) -> bool:
     """Whether what follows a letter keeps to that option, and names no other."""
+    if units_differ_in_case(rest, options[letter]):
+        return False
     # `words` drops "the", and after it a capital A is kept as a label.
     said, own = _joined(f"the {_ARTICLE.sub('', rest)}"), _joined(options[letter])
     if own.strip() and own not in said and not on_new_line and not said.startswith(" because "):

@@ -2,35 +2,43 @@
 
 import math
 import re
+import unicodedata
 from fractions import Fraction
 from typing import NamedTuple
 
 from .wording import DIGITS, HEDGES, SCALES, in_digits, words
 
 _SPELLINGS = (
-    "% percent,° degree deg,°c celsius,°f fahrenheit,$ dollar usd,€ euro,£,¥,¢ cent,rad radian,unit,"
-    "mm millimeter millimetre,cm centimeter centimetre,dm,m meter metre,km kilometer kilometre,"
-    "inch inches,ft foot feet,yd yard,mi mile,mg milligram,g gram,kg kilogram,lb pound,oz ounce,"
+    "% percent,° degree deg 度,°c celsius,°f fahrenheit,$ dollar usd,€ euro,£,¥ 元,₹ rupee,¢ cent,rad radian,unit,"
+    "mm millimeter millimetre 毫米,cm centimeter centimetre 厘米,dm,m meter metre 米,km kilometer kilometre 千米,"
+    "inch inches \N{PRIME}\N{PRIME},ft foot feet \N{PRIME},yd yard,mi mile,"
+    "mg milligram,g gram,kg kilogram,lb pound,oz ounce,"
     "ml milliliter millilitre,l liter litre,s sec second,min minute,h hr hour,day,week,month,year,"
     "m/s,km/h,mph,hz,n newton,j joule,v volt,w watt"
 )
-_UNITS = {name: spellings.split()[0] for spellings in _SPELLINGS.split(",") for name in spellings.split()}
-_UNITS |= {f"{name}s": unit for name, unit in _UNITS.items() if len(name) > 1 and name.isalpha()}
+UNITS = {name: spellings.split()[0] for spellings in _SPELLINGS.split(",") for name in spellings.split()}
+UNITS |= {f"{name}s": unit for name, unit in UNITS.items() if len(name) > 1 and name.isalpha()}
 _POWERS = {"square": "2", "sq": "2", "cubic": "3"}
 # A lone letter is a unit only after a space: 2m may be twice m.
 _UNIT = "|".join(
-    ("(?<= )" if len(name) == 1 else "(?<![a-z\\\\])") * name[0].isalpha() + re.escape(name) for name in _UNITS
+    ("(?<= )" if len(name) == 1 else "(?<![a-z\\\\])") * name[0].islower() + re.escape(name) for name in UNITS
 )
 _CLOSING_UNIT = re.compile(rf"(?:\b({'|'.join(_POWERS)}) |degrees? )?({_UNIT})(?:\^\{{?([23])\}}?)?$")
 # Only an amount with no variable has a unit: the h of "r^2 h" is no hour.
 _CONSTANT = re.compile(rf"(?:[^a-z]|frac|sqrt|pi|times|cdot|minus|negative|e(?=[-+0-9])|{'|'.join(SCALES)})++")
-_CURRENCY = re.compile(r"(-?)([$€£¥]) ?(.+)")
-_COUNT = re.compile(rf"(-?{DIGITS}) ((?:[^\W\d_]{{3}})(?:[^\W\d_]|[ '-])*+)")
-_LEAD_IN = re.compile(r"^(?:there (?:is|are) )?(?:about |approximately |(?:≈|\\approx) ?)?")
+_SIGN_AND_AMOUNT = re.compile(r"(-?)(\W) ?(.+)")
+_MEASURE_WORD = re.compile("(?<=[0-9]) ?[个只条张本]$")  # Chinese puts one after any count
+# Symbols that another differs from only in case.
+_SYMBOL = "[pnμmckMGTP]?(?:[mgsAKNJWVCFΩSTHL]|Hz|Pa|eV|Wh|Ah|Nm|mol)|[kKMGT]?[bB](?:ps)?|[pnμm]?M|[μmc]?l|[thG]|[cC]al"
+_UNIT_PLACE = re.compile(r"(?:(?<=[0-9}/])|(?<=[a-z] )) ?([^\W\d_]{1,4})\b")
+_COUNT = re.compile(rf"(-?{DIGITS}) ((?:[^\W\d_]{{3}}|in (?=total|all|the|each))(?:[^\W\d_]|[ '-])*+)")
+_LEAD_IN = re.compile(r"^(?:there (?:is|are) )?(?:about |approximately |(?:≈|\\approx) ?|#)?")
 # After a number, each of these makes it another number or only one of several.
 _NOT_NOUNS = HEDGES | {*SCALES, "hundred", "dozen", "half", "halves", "third", "quarter", "fourth", "fifth", "sixth"}
-_NOT_NOUNS |= {"seventh", "eighth", "ninth", "tenth", "trillion", "squared", "cubed", "factorial", "root", "sqrt"}
+_NOT_NOUNS |= {"seventh", "eighth", "ninth", "tenth", "squared", "cubed", "factorial", "root", "sqrt"}
 _NOT_NOUNS |= {"and", "but", "plus", "minus", "more", "less", "fewer", "least", "most", "than", "ish", "yes", "no"}
+_NOT_NOUNS |= {"ten", "couple", "score", "gross", "grand", "lac", "myriad", "mil", "mln", "bln", "negative"}
+_FRACTION_OR_SCALE = re.compile(r".*(?:illi(?:on|ard)|(?:teen|ie|dred|sand|lion)th)|eleventh|twelfth")
 
 _DECIMAL = re.compile(rf"({DIGITS}(?:e[-+]?[0-9]{{1,3}})?)(?: ({'|'.join(SCALES)}))?")
 _FRACTION = re.compile(r"(?:([0-9]++) ?)??(?:([0-9]++) ?/ ?([0-9]++)|\\frac\{([0-9]++)\}\{([0-9]++)\})")
@@ -44,20 +52,36 @@ class Quantity(NamedTuple):
 
 
 def read_quantity(text: str) -> Quantity:
-    text = _LEAD_IN.sub("", in_digits(text))
-    if money := _CURRENCY.fullmatch(text):
+    text = _MEASURE_WORD.sub("", _LEAD_IN.sub("", in_digits(text)))
+    if (money := _SIGN_AND_AMOUNT.fullmatch(text)) and unicodedata.category(money[2]) == "Sc":
         return Quantity(money[1] + money[3], money[2])
     if (unit := _CLOSING_UNIT.search(text)) and _CONSTANT.fullmatch(amount := text[: unit.start()].strip()):
-        return Quantity(amount, _UNITS[unit[2]] + (unit[3] or _POWERS.get(unit[1], "")))
-    if count := _COUNT.fullmatch(text):
-        nouns = words(count[2])
-        if not any(word in _NOT_NOUNS or singular(word) in _NOT_NOUNS for word in nouns):
-            return Quantity(count[1], noun=" ".join(map(singular, nouns)))
+        return Quantity(amount, UNITS[unit[2]] + (unit[3] or _POWERS.get(unit[1], "")))
+    if (count := _COUNT.fullmatch(text)) and not any(map(_changes_number, nouns := [*map(str, words(count[2]))])):
+        return Quantity(count[1], noun=" ".join(nouns))
     return Quantity(text)
 
 
-def singular(word: object) -> str:
-    return str(word).removesuffix("s")
+def _changes_number(word: str) -> bool:
+    return bool({word, word.removesuffix("s")} & _NOT_NOUNS or _FRACTION_OR_SCALE.fullmatch(word.removesuffix("s")))
+
+
+def is_symbol(word: str) -> bool:
+    return bool(re.fullmatch(_SYMBOL, word, re.IGNORECASE))
+
+
+def units_differ_in_case(answer: str, reference: str) -> bool:
+    """As mW and MW do. KG is no unit of its own, so it is kg; mw is not enough to say mega."""
+    if not re.search("[0-9]", reference):
+        return False
+    given, wanted = ({*_UNIT_PLACE.findall(text)} for text in (answer, reference))
+    return any(
+        re.fullmatch(_SYMBOL, theirs) and (re.fullmatch(_SYMBOL, ours) or ours[0] + theirs[0] == "mM")
+        for ours in given
+        for theirs in wanted - given
+        if ours.casefold() == theirs.casefold()
+        and ours.replace("l", "L") != theirs.replace("l", "L")  # both are litres
+    )
 
 
 def read_number(amount: str) -> Fraction | None:

@@ -2,8 +2,9 @@
 
 import re
 
+from .counting import adds_nothing, stem
 from .formulas import same_formula
-from .quantities import Quantity, read_number, read_quantity, same_number, singular
+from .quantities import Quantity, read_number, read_quantity, same_number, units_differ_in_case
 from .wording import DOUBTS, HEDGES, words
 
 _NAMED = re.compile(r"^(?:m? ?(?:\\angle|∠) ?)?(?:[^\W\d_]{1,3}|\\[a-z]+)(?:_\{?\w+\}?)? ?= ?(?=[^=]+$)", re.I)
@@ -37,6 +38,8 @@ def _same_phrase(answer: str, reference: str, question: str, decimals: int | Non
         taken_back = rest[:1] == ["or"] or (verdict == "yes" and rest[-1:] == ["not"])
         doubted = {"no" if verdict == "yes" else "yes", *DOUBTS} & {*rest}
         return (verdict,) == words(reference) and not taken_back and not doubted
+    if units_differ_in_case(answer, reference):
+        return False
     if ("=" in answer) != ("=" in reference):
         answer, reference = _NAMED.sub("", answer), _NAMED.sub("", reference)
     given, wanted = read_quantity(answer), read_quantity(reference)
@@ -54,7 +57,10 @@ def _same_amount(answer: str, reference: str, decimals: int | None) -> bool | No
 
 
 def _units_agree(given: Quantity, wanted: Quantity, question: str) -> bool:
+    given_noun, wanted_noun = ([*map(stem, quantity.noun.split())] for quantity in (given, wanted))
     if given.unit or given.noun:
-        return not (wanted.unit or wanted.noun) or (given.unit, given.noun) == (wanted.unit, wanted.noun)
+        if wanted.unit or wanted.noun:
+            return (given.unit, given_noun) == (wanted.unit, wanted_noun)
+        return adds_nothing(given, question)
     # "2" answers "How many cups?" as "2 cups" does, but "10" is not "10 Downing Street".
-    return not wanted.noun or {*wanted.noun.split()} <= {*map(singular, re.findall(r"\w+", question.casefold()))}
+    return not wanted.noun or {*wanted_noun} <= {*map(stem, re.findall(r"\w+", question.casefold()))}
