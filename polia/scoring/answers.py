@@ -3,40 +3,33 @@
 import re
 from functools import lru_cache
 
+from .conclusions import concluded, first_sentence
 from .options import MAX_TEXT_LENGTH, same_option
+from .tags import after_reasoning, extract_answer, tagged_answers
 from .values import same_value
 from .wording import plain, words
 
-_REASONING_END = re.compile("</(?:re)?think>")
-_REASONING_START = re.compile("<(?:re)?think>")
 _BOX = re.compile(r"\\boxed ?\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _ANNOUNCEMENT = re.compile(
     r"\b(?:the )?(?:(?:final|correct|best|right) )?(?:answer|(?<=correct )(?:option|choice))"
-    r"(?:\*{0,2}:| is\b:?|(?<=final answer)\*{0,2}(?=\n))(?:\*\*(?=\s))?\s*+",
+    r"(?: letter| to (?:the|this|your) question)?"
+    r"(?:\*{0,2}:| is\b(?:,? (?:therefore|thus|definitely|clearly),?)?:?|(?<=final answer)\*{0,2}(?=\n))"
+    r"(?:\*\*(?=\s))?\s*+|(?:答案|正确选项)(?:应该?)?(?:[是为选][:\uff1a]?|[:\uff1a])\s*+|(?:故|所以|因此)选(?!项)择?[:\uff1a]?\s*+",
     re.IGNORECASE,
 )
 _BLANK_LINE = re.compile(r"\n[ \t\r]*+\n")
 _BARE_ANSWER = re.compile(r"\(?[A-Z](?:\)|[.):] .{1,60})?|-?[0-9][0-9.,/]*+|(?i:yes|no|true|false)")
 
 
-def extract_answer(completion: str) -> str | None:
-    """What the completion's `<answer>` tag holds. With no such tag, or with several, there is no answer."""
-    _, *answers = completion.split("<answer>", 2)
-    return answers[0].partition("</answer>")[0].strip() if len(answers) == 1 else None
-
-
 def final_answer(completion: str) -> str | None:
-    """The answer of any model: in our tag, else marked as final after the reasoning, else all that follows it.
+    """The answer of any model: in our tag, else marked as final or concluded after the reasoning, else all of that.
 
     None if there are several, or if the completion stops inside its reasoning.
     """
-    text = _REASONING_END.split(completion)[-1]
-    if "<answer>" in completion:
-        # The reasoning may quote the tag from the instruction.
-        return extract_answer(text if "<answer>" in text else completion) or None
-    if _REASONING_START.search(text):
-        return None
+    if tagged_answers(completion):
+        return extract_answer(completion) or None
+    text = after_reasoning(completion)
     return (_boxed(text) if _BOX.search(text) else _announced(text)) or None
 
 
@@ -64,7 +57,7 @@ def _announced(text: str) -> str | None:
     parts = _ANNOUNCEMENT.split(text)
     if len(parts) == 1:
         return _closing_line(text.strip())
-    parts[-1] = _BLANK_LINE.split(parts[-1].strip())[0]
+    parts[-1] = first_sentence(_BLANK_LINE.split(parts[-1].strip())[0])
     if len(parts) > 2 and len(parts[-2].split()) <= 3:
         earlier, last = (words(plain(part[:MAX_TEXT_LENGTH])) for part in parts[-2:])
         if earlier[: len(last)] not in ((), last) and not _agree(*parts[-2:]):
@@ -73,10 +66,10 @@ def _announced(text: str) -> str | None:
 
 
 def _closing_line(text: str) -> str:
-    """A letter, number or verdict that stands alone after an explanation; otherwise the whole text."""
+    """A letter, number or verdict that stands alone after an explanation; else a conclusion, or the whole text."""
     *before, last = _BLANK_LINE.split(text)
     explained = before and len(before[-1].split()) > 3 and not _is_bare(before[-1])
-    return last.strip() if explained and _is_bare(last) else text
+    return last.strip() if explained and _is_bare(last) else concluded(text) or text
 
 
 def _is_bare(text: str) -> bool:

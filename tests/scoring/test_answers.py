@@ -287,7 +287,26 @@ def test_no_answer_is_right_for_two_references(answer):
     assert sum(same_answer(answer, letter, _LAYOUTS[0].format("2", "red", "A")) for letter in "ABC") <= 1
 
 
-@pytest.mark.parametrize("unit", [r"\boxed{", "{", "answer: ", "</think>", "$", "(A) ", "\n", "one ", "1"])
+@pytest.mark.parametrize(
+    "unit",
+    [
+        r"\boxed{",
+        "{",
+        "answer: ",
+        "</think>",
+        "$",
+        "(A) ",
+        "\n",
+        "one ",
+        "1",
+        "**",
+        "So is 1. ",
+        " '",
+        "答案是",
+        " <answer>",
+        "how many ",
+    ],
+)
 def test_long_texts_take_linear_time(unit):
     for length in (1_900, 200_000):
         text = unit * (length // len(unit)) + "?"
