@@ -1,13 +1,15 @@
 """Rewards are plain functions: given completions and their rows, they return one score for each."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 
+from ..data.images import Size
 from ..data.rows import Row, is_proper
 from ..errors import PoliaError
 from ..scoring.answers import is_correct
-from ..scoring.boxes import find_boxes
+from ..scoring.boxes import USUAL_FRAME, find_boxes
 from ..scoring.judge import Judge
+from ..scoring.tags import extract_answer, unquoted
 
 # None or NaN is a score that could not be computed. Its rollout stays out of the group's statistics.
 Reward = Callable[[list[str], list[Row]], Sequence[float | None]]
@@ -24,18 +26,23 @@ def answer_reward(completions: list[str], rows: list[Row]) -> list[float | None]
     ]
 
 
-def format_reward(completions: list[str], rows: list[Row]) -> list[float | None]:
-    """0.125 for each reasoning tag in its order, 0.25 for exactly one `<answer>`, 0.25 for a valid box."""
-    return [_format_score(text) for text in completions]
+def format_reward(completions: list[str], rows: list[Row], frames: Sequence[Size] | None = None) -> list[float | None]:
+    """0.125 for each reasoning tag in its order, 0.25 for exactly one `<answer>`, 0.25 for a valid box.
+
+    `frames` gives each image's size in the model's coordinates, within which a box with no key must lie.
+    """
+    return [_format_score(*pair) for pair in zip(completions, frames or [USUAL_FRAME] * len(completions), strict=True)]
 
 
-def _format_score(text: str) -> float:
-    score, position = 0.0, 0
+def _format_score(completion: str, frame: Size) -> float:
+    text = unquoted(completion)
+    # A model whose template has opened the reasoning earns nothing by opening it again.
+    score, position = -0.125 * (text.count("<think>") > 1), 0
     for tag in _REASONING_TAGS:
         if (found := text.find(tag, position)) >= 0:
             score, position = score + 0.125, found + len(tag)
-    has_box = any(is_proper(found.box) for found in find_boxes(text))
-    return score + 0.25 * (text.count("<answer>") == 1) + 0.25 * has_box
+    has_box = any(is_proper(found.box) for found in find_boxes(completion, frame))
+    return score + 0.25 * (extract_answer(completion) is not None) + 0.25 * has_box
 
 
 BUILT_IN_REWARDS: dict[str, Reward] = {"answer": answer_reward, "format": format_reward}
@@ -62,10 +69,15 @@ class WeightedRewards:
     def needs_answers(self) -> bool:
         return any(_scores_answers(function) and weight for function, weight in self.terms.values())
 
-    def __call__(self, completions: list[str], rows: list[Row]) -> tuple[list[float], dict[str, list[float]]]:
+    def __call__(
+        self, completions: list[str], rows: list[Row], frames: Sequence[Size] | None = None
+    ) -> tuple[list[float], dict[str, list[float]]]:
         """Each completion's total, NaN where a term is missing, and the unweighted terms by name."""
-        terms = {name: _checked(name, fn(completions, rows), len(rows)) for name, (fn, _) in self.terms.items()}
+        terms = {}
         for name, (function, _) in self.terms.items():
+            own = list(completions), list(rows)  # a reward may edit them
+            returned = format_reward(*own, frames) if function is format_reward else function(*own)
+            terms[name] = _checked(name, returned, len(rows))
             if isinstance(function, Judge) and any(map(math.isnan, terms[name])):
                 function.check()  # a lost call costs only its rollout, but a judge that is gone ends the run
         weighted = [(terms[name], weight) for name, (_, weight) in self.terms.items() if weight]
@@ -78,6 +90,8 @@ def _scores_answers(function: Reward) -> bool:
 
 def _checked(name: str, returned: Sequence[float | None], count: int) -> list[float]:
     try:
+        if isinstance(returned, Mapping | Set | str | bytes):  # each can be iterated, but not as scores in order
+            raise TypeError
         scores = [math.nan if score is None else float(score) for score in returned]
     except (TypeError, ValueError):
         raise PoliaError(f"reward {name} must return a list of numbers, not {returned!r:.80}") from None

@@ -25,7 +25,7 @@ def read_rollout(prompt: Prompt, completion: Completion, vocabulary: Vocabulary)
     token_ids = completion.token_ids if completion.truncated else completion.token_ids[:-1]
     pieces = [vocabulary.piece(token) for token in token_ids]
     ends = list(accumulate(map(len, pieces)))
-    found = find_boxes("".join(pieces))
+    found = find_boxes("".join(pieces), prompt.frame_size)
     return Rollout(
         prompt,
         completion,
