@@ -13,7 +13,9 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.headers, body))
         reply = self.server.reply(json.loads(body["messages"][1]["content"]))
-        status, content = (reply, f"bad key {KEY}") if isinstance(reply, int) else (200, reply)
+        if isinstance(reply, int):
+            reply = reply, f"bad key {KEY}"
+        status, content = reply if isinstance(reply, tuple) else (200, reply)
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("retry-after-ms", "1")
@@ -26,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def judge_server(monkeypatch):
-    """Has `url` and `requests`. Set `reply` to a function from a case to the reply's text, or to an HTTP status."""
+    """Has `url` and `requests`. Set `reply` to a function from a case to a text, an HTTP status, or (status, error)."""
     monkeypatch.setenv("POLIA_JUDGE_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:

@@ -51,6 +51,13 @@ class EvalInputs(JudgeOptions):
 def main(arguments: Sequence[str]) -> None:
     inputs, config = parse_settings("polia eval", arguments, EvalInputs, EvalConfig)
     judge = inputs.judge() if inputs.names_judge else None
+    incomplete = []
     for name, summary in evaluate_sets(inputs.model, inputs.sets(), config, judge):
         print(f"\n{results.describe(name, summary)}", flush=True)
+        if summary["judge_missing"]:
+            incomplete.append(name)
     logger.info("\nEvery prediction is in %s.", config.output_dir)
+    if incomplete:
+        raise PoliaError(
+            f"the judge's scores of {', '.join(incomplete)} are incomplete; run the same command again to fill them in"
+        )

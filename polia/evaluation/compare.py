@@ -34,6 +34,11 @@ def _scored(pairs: Sequence[Pair], metric: str) -> list[Pair]:
     return [pair for pair in pairs if all(prediction.get(metric) is not None for prediction in pair)]
 
 
+def _is_incomplete(pairs: Sequence[Pair], metric: str) -> bool:
+    """Whether a score that both sides should have is missing. A mean of the others would be biased."""
+    return len(_scored(pairs, metric)) < sum(metric in first and metric in second for first, second in pairs)
+
+
 def _change(pair: Pair, metric: str) -> float:
     return pair[1][metric] - pair[0][metric] if _scored([pair], metric) else 0.0
 
@@ -41,7 +46,7 @@ def _change(pair: Pair, metric: str) -> float:
 def _table(name: str, pairs: Sequence[Pair]) -> str:
     lines = [[name, "rows", "first", "second", "change in points (95% interval)", "better", "worse"]]
     for metric, heading in results.METRICS.items():
-        if scored := _scored(pairs, metric):
+        if (scored := _scored(pairs, metric)) and not _is_incomplete(pairs, metric):
             changes = [_change(pair, metric) for pair in scored]
             mean, low, high, rows = mean_difference(changes, [first["image"] for first, _ in scored])
             means = (f"{sum(pair[side][metric] for pair in scored) / rows:.1%}" for side in (0, 1))
@@ -51,12 +56,12 @@ def _table(name: str, pairs: Sequence[Pair]) -> str:
     return results.table(lines)
 
 
-def _compare(name: str, folders: Sequence[Path]) -> list[Record]:
-    """Prints the comparison, and returns the rows whose scores differ."""
+def _compare(name: str, folders: Sequence[Path]) -> tuple[list[Record], bool]:
+    """Prints the comparison. Returns the rows whose scores differ, and whether the judge's are incomplete."""
     (first_results, first), (second_results, second) = map(results.load, folders)
     if not (pairs := pair_rows(first, second)):
         print(f"{name}: the two have no row in common.\n")
-        return []
+        return [], False
     print(_table(name, pairs))
     if len(pairs) < max(len(first), len(second)):
         only_first, only_second = len(first) - len(pairs), len(second) - len(pairs)
@@ -77,7 +82,8 @@ def _compare(name: str, folders: Sequence[Path]) -> list[Record]:
     if len(flipped) > _SHOWN_ROWS:
         print(f"  and {len(flipped) - _SHOWN_ROWS:,} more; --changes FILE saves them all")
     print()
-    return [{"set": name, "first": before, "second": after} for before, after in changed]
+    changes = [{"set": name, "first": before, "second": after} for before, after in changed]
+    return changes, _is_incomplete(pairs, "judge")
 
 
 def _sets(folder: Path) -> dict[str, Path]:
@@ -100,8 +106,13 @@ def main(arguments: Sequence[str]) -> None:
         second = dict(zip(first, second.values(), strict=True))
     if not (shared := [name for name in first if name in second]):
         raise PoliaError(f"no set is in both: the first has {', '.join(first)}, the second {', '.join(second)}")
-    changes = [row for name in shared for row in _compare(name, [first[name], second[name]])]
+    compared = {name: _compare(name, [first[name], second[name]]) for name in shared}
     if alone := sorted(first.keys() ^ second.keys()):
         print(f"In only one of the two: {', '.join(alone)}.")
     if options.changes:
-        write_lines(options.changes, changes)
+        write_lines(options.changes, [row for changes, _ in compared.values() for row in changes])
+    if incomplete := [name for name, (_, is_incomplete) in compared.items() if is_incomplete]:
+        raise PoliaError(
+            f"the judge's scores of {', '.join(incomplete)} are incomplete, so they are not compared; "
+            "run `polia eval` again to fill them in"
+        )

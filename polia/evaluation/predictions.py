@@ -1,5 +1,6 @@
 """Makes the record that is kept for each row: what was asked, what the model wrote, and the scores."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from ..scoring.boxes import union_iou
 from ..scoring.judge import Judge
 from .journal import Journal, Record
 from .results import FORMAT
+
+logger = logging.getLogger(__name__)
 
 OUTPUT_FIELDS = {"id": str, "output": str, "tokens": int, "truncated": bool, "boxes": list}
 _JUDGE_FIELDS = {"case": str, "score": int | float}
@@ -63,6 +66,10 @@ def add_judge_scores(predictions: Sequence[Record], judge: Judge, folder: Path) 
             scores = {case: value for case, value in graded if value is not None}
             journal.add([{"case": case, "score": value} for case, value in scores.items()])
             known |= scores
+            if judge.gave_up:
+                break
             bar.update(len(asked))
     for prediction, case in zip(answerable, cases, strict=True):
         prediction["judge"] = known.get(digest(case))
+    if missing := sum(prediction["judge"] is None for prediction in answerable):
+        logger.warning("The judge's scores are incomplete: %d of %d are missing.", missing, len(answerable))

@@ -37,9 +37,11 @@ def summarise(predictions: Sequence[Record]) -> Record:
 def _estimates(predictions: Sequence[Record]) -> Record:
     estimates: Record = {"rows": len(predictions)}
     for metric in METRICS:
-        if scored := [record for record in predictions if record.get(metric) is not None]:
-            scores, images = [record[metric] for record in scored], [record["image"] for record in scored]
-            estimates[metric] = mean_score(scores, images)._asdict()
+        scored = [record for record in predictions if metric in record]
+        scores = [record[metric] for record in scored]
+        # Scores are not missing at random: a row with no answer gets its 0 without a call to the judge.
+        if scores and None not in scores:
+            estimates[metric] = mean_score(scores, [record["image"] for record in scored])._asdict()
     return estimates
 
 
@@ -85,7 +87,7 @@ def _notes(results: Mapping[str, Any]) -> Iterator[str]:
         "No answer found, so scored as wrong": results["no_answer"],
         f"Wrong by rule and over {_SHORT_WORDS} words long, where a judge may disagree": results["wordy"],
         "No box written, so an IoU of 0": results["no_boxes"],
-        "No score from the judge, so left out of its mean (run again to retry)": results["judge_missing"],
+        "No score from the judge, so it has no mean": results["judge_missing"],
     }
     yield from (f"{what}: {count:,}" for what, count in counts.items() if count)
 

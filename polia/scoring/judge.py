@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from ..data.rows import Row
 from ..errors import PoliaError
-from .answers import extract_answer
+from .tags import after_reasoning, extract_answer
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ _SCORE = re.compile(r"[\s*`\"]*+(?:score[\s*:=]*+)?+([01](?:\.[0-9]++)?+|\.[0-9]
 _SENT_HEADERS = {"host", "accept", "content-type", "content-length", "user-agent"}
 _CACHED_SCORES = 50_000
 _MOST_UNANSWERED = 32  # calls in a row
+# The word "quota" alone will not do: some services use it of a rate limit, which passes.
+_NO_QUOTA = re.compile(r"insufficient[_ ](?:quota|balance|credit)|billing_hard_limit|budget_exceeded|credit balance")
 # A server would read a spelled-out control token as that token, which could end the message. These open one.
 _CONTROL_TOKEN = re.compile(r"<(?=[|/]|[^\s<>]++>)|\[(?=/?[A-Z_]{3,}+\])")
 
@@ -43,6 +45,10 @@ class _Failure(Exception):
 
 class _NoReply(_Failure):
     pass
+
+
+class _Refused(_Failure):
+    """Every further call would fail alike."""
 
 
 def _check_address(url: str) -> None:
@@ -64,6 +70,17 @@ def _set_headers(key: str, request: Any) -> None:
         del request.headers[name]
     if key:
         request.headers["Authorization"] = f"Bearer {key}"
+
+
+def _is_out_of_quota(response: Any) -> bool:
+    return response.status_code == 402 or (response.is_error and bool(_NO_QUOTA.search(response.text.lower())))
+
+
+def _forbid_useless_retry(response: Any) -> None:
+    """An exhausted quota has a rate limit's status, so the client would wait and try again."""
+    response.read()
+    if _is_out_of_quota(response):
+        response.headers["x-should-retry"] = "false"
 
 
 class Judge:
@@ -96,11 +113,13 @@ class Judge:
             raise PoliaError('a judge needs the openai package: pip install -e ".[judge]"') from None
         self.model, self._concurrency = model, concurrency
         self.identity = hashlib.sha256(json.dumps([url, model, _INSTRUCTION]).encode()).hexdigest()[:16]
-        hooks = {"request": [partial(_set_headers, key)]}
+        hooks = {"request": [partial(_set_headers, key)], "response": [_forbid_useless_retry]}
         transport = openai.DefaultHttpxClient(event_hooks=hooks, follow_redirects=False)
         self._client = openai.OpenAI(
             base_url=url, api_key="unused", max_retries=retries, timeout=timeout, http_client=transport
         )
+        self._sampling = {"temperature": 0}
+        self.gave_up: str | None = None  # why the last `grade` stopped calling, if it did
         self._cached_score = lru_cache(_CACHED_SCORES)(self._score)
 
     def check(self) -> None:
@@ -121,17 +140,21 @@ class Judge:
         asked = dict.fromkeys(
             (question, reference, answer) for question, reference, answer in cases if answer and answer.strip()
         )
-        unanswered = 0
+        unanswered, self.gave_up = 0, None
 
         def ask(case: _Case) -> float | _Failure:
             """A server that has gone would otherwise cost every remaining case all its tries."""
             nonlocal unanswered
-            if unanswered >= _MOST_UNANSWERED:
-                return _Failure("not sent, as the server had stopped answering")
+            if self.gave_up:
+                return _Failure(f"not sent, as {self.gave_up}")
             try:
                 score = self._cached_score(case)
             except _Failure as failure:  # and so not cached
                 unanswered = unanswered + 1 if isinstance(failure, _NoReply) else 0
+                if isinstance(failure, _Refused):
+                    self.gave_up = "the server had refused the key or its quota"
+                elif unanswered >= _MOST_UNANSWERED:
+                    self.gave_up = "the server had stopped answering"
                 return failure
             unanswered = 0
             return score
@@ -150,11 +173,17 @@ class Judge:
         fields = json.dumps(dict(zip(("question", "reference", "answer"), case, strict=True)), ensure_ascii=False)
         quoted = _CONTROL_TOKEN.sub(lambda opening: f"\\u{ord(opening[0]):04x}", fields)
         messages = [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": quoted}]
+        sampling = self._sampling
         try:
-            reply = self._client.chat.completions.create(model=self.model, messages=messages, temperature=0)
-            text = reply.choices[0].message.content.rpartition("</think>")[2]
+            reply = self._client.chat.completions.create(model=self.model, messages=messages, **sampling)
+            text = after_reasoning(reply.choices[0].message.content)
         except openai.APIStatusError as error:
-            raise _Failure(f"HTTP {error.status_code}") from None
+            if _is_out_of_quota(error.response):
+                raise _Refused("its quota is exhausted") from None
+            if sampling and error.status_code in (400, 422) and "temperature" in error.response.text.lower():
+                self._sampling = {}  # reasoning models take none
+                return self._score(case)
+            raise (_Refused if error.status_code == 401 else _Failure)(f"HTTP {error.status_code}") from None
         except openai.APIConnectionError as error:
             raise _NoReply("timed out" if isinstance(error, openai.APITimeoutError) else "no connection") from None
         except (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError):

@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from polia import EvalConfig, Judge, PoliaError, evaluate
 from polia.cli import main
 from polia.evaluation import evaluator
-from polia.evaluation.predictions import score
+from polia.evaluation.predictions import add_judge_scores, score
 from polia.models.loading import load_model
 from polia.models.prompts import DEFAULT_INSTRUCTION
 from polia.models.vocabulary import excluded_ids
@@ -269,17 +269,31 @@ def test_a_judges_failure_is_counted_and_alone_is_retried(parrot, data, tmp_path
     flags = ["--model", parrot, "--data", data, "--output_dir", tmp_path / "out", "--max_completion_length", 1]
     with judge_server(monkeypatch) as server:
         server.reply = lambda case: {"C": 400, "blue": "0.5"}.get(case["reference"], "1")
-        assert main(["eval", *map(str, flags), "--judge_url", server.url, "--judge_model", "big"]) == 0
+        assert main(["eval", *map(str, flags), "--judge_url", server.url, "--judge_model", "big"]) == 2
         shown = "".join(capsys.readouterr())
-        assert "75.0%" in shown and "left out of its mean (run again to retry): 1" in shown
+        assert "judge (95%" not in shown and "so it has no mean: 1" in shown and "of rows are incomplete; run" in shown
+        assert "judge" not in run(parrot, data, tmp_path / "out", Judge(server.url, "big"))
+        compare = ["compare", *[str(tmp_path / "out")] * 2]
+        assert main(compare) == 2
+        table, refusal = capsys.readouterr()
+        assert "accuracy" in table and "judge" not in table and "incomplete" in refusal
 
         server.reply = lambda case: "0"
         server.requests.clear()
         results = run(parrot, data, tmp_path / "out", Judge(server.url, "big"))
         assert (len(server.requests), results["judge"]["mean"], results["judge_missing"]) == (1, 0.5, 0)
+        assert main(compare) == 0 and "judge" in capsys.readouterr().out
         assert run(parrot, data, tmp_path / "out", Judge(server.url, "other"))["judge"]["mean"] == 0
     stored = "".join(path.read_text() for path in (tmp_path / "out").rglob("*.json*"))
     assert KEY not in stored + shown + caplog.text and server.url not in stored
+
+
+def test_an_exhausted_quota_ends_the_judging(tmp_path, monkeypatch):
+    predictions = [{"question": "?", "reference": "1", "answer": str(number)} for number in range(600)]
+    with judge_server(monkeypatch) as server:
+        server.reply = lambda _: (429, {"type": "insufficient_quota"})
+        add_judge_scores(predictions, Judge(server.url, "m", concurrency=1), tmp_path)
+    assert (len(server.requests), {one["judge"] for one in predictions}) == (1, {None})
 
 
 @pytest.mark.parametrize(
