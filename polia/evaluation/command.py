@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..data.options import load_each
+from ..data.options import BoxOptions, load_each
 from ..errors import PoliaError
 from ..scoring.judge_options import JudgeOptions
 from ..settings import option
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class EvalInputs(JudgeOptions):
+class EvalInputs(JudgeOptions, BoxOptions):
     model: str = field(metadata={"help": "A hub id or a folder."})
     data: list[str] | None = option(None, "Your own rows: files or hub ids. Each is scored by itself.")
     image_root: list[str] | None = option(None, "Where image paths start: one folder, or one per data file.")
@@ -34,14 +34,15 @@ class EvalInputs(JudgeOptions):
             raise PoliaError("give --data or --benchmark")
         if unknown := [name for name in benchmarks if name not in BENCHMARKS]:
             raise PoliaError(f"benchmark {unknown[0]} is not one of {', '.join(BENCHMARKS)}")
-        if self.image_root and not data:
-            raise PoliaError("image_root has no effect without data")
+        for name in ("image_root", "box_format", "box_scale"):
+            if getattr(self, name) and not data:
+                raise PoliaError(f"{name} has no effect without data")
         if self.coco_images and "vsr" not in benchmarks:
             raise PoliaError("coco_images has no effect without the benchmark vsr")
         ((commonest, count),) = Counter([*map(set_name, data), *benchmarks]).most_common(1)
         if count > 1:
             raise PoliaError(f"two sets are called {commonest}, and would share a folder; rename one")
-        own = zip(data, load_each(data, self.image_root, "image_root"), strict=True)
+        own = zip(data, load_each(data, self.image_root, "image_root", self), strict=True)
         return [
             *(EvalSet(set_name(source), rows) for source, rows in own),
             *(EvalSet(name, load_benchmark(name, copy, self.coco_images), BENCHMARKS[name]) for name, copy in named),

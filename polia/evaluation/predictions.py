@@ -8,9 +8,10 @@ from tqdm.auto import tqdm
 
 from ..data.fingerprint import digest, row_fingerprint
 from ..data.rows import Row
+from ..errors import PoliaError
 from ..rollout.reading import Rollout
 from ..scoring.answers import final_answer, same_answer
-from ..scoring.boxes import union_iou
+from ..scoring.boxes import answer_iou, union_iou
 from ..scoring.judge import Judge
 from .journal import Journal, Record
 from .results import FORMAT
@@ -20,10 +21,12 @@ logger = logging.getLogger(__name__)
 OUTPUT_FIELDS = {"id": str, "output": str, "tokens": int, "truncated": bool, "boxes": list}
 _JUDGE_FIELDS = {"case": str, "score": int | float}
 _CASES_PER_SAVE = 256
+_LEAST_RIGHT_IOU = 0.5
 
 
 def describe_truth(row: Row) -> Record:
-    return {"question": row.question, "reference": row.answer} | ({"true_boxes": row.boxes} if row.boxes else {})
+    boxes = {"true_boxes": row.boxes, "answer_box": row.answer_box}
+    return {"question": row.question, "reference": row.answer} | {name: own for name, own in boxes.items() if own}
 
 
 def describe_row(row: Row, source: str, extra_columns: Sequence[str]) -> Record:
@@ -36,14 +39,20 @@ def describe_row(row: Row, source: str, extra_columns: Sequence[str]) -> Record:
 
 def describe_output(rollout: Rollout) -> Record:
     tokens, truncated = len(rollout.completion.token_ids), rollout.completion.truncated
-    return {"output": rollout.text, "tokens": tokens, "truncated": truncated, "boxes": rollout.boxes}
+    boxes = {"boxes": rollout.boxes, "scale": rollout.prompt.scale}
+    return {"output": rollout.text, "tokens": tokens, "truncated": truncated} | boxes
 
 
 def score(row: Record, output: Record, *, thinking: bool) -> Record:
     """With `thinking` the chat template has opened the reasoning, so an output that never closes it has no answer."""
     prediction = row | {name: output[name] for name in ("output", "tokens", "truncated")}
     answer = prediction["answer"] = final_answer("<think>" * thinking + output["output"])
-    if row["reference"] is not None:
+    if "answer_box" in row:
+        if "scale" not in output:
+            raise PoliaError("these outputs are too old to score answers that are boxes; choose another output_dir")
+        prediction["answer_iou"] = answer_iou(answer, row["answer_box"], output["scale"])
+        prediction["accuracy"] = float(prediction["answer_iou"] >= _LEAST_RIGHT_IOU)
+    elif row["reference"] is not None:
         decimals = None if row.get("decimals") is None else int(row["decimals"])
         right = answer is not None and same_answer(answer, row["reference"], row["question"], decimals=decimals)
         prediction["accuracy"] = float(right)
@@ -56,7 +65,7 @@ def add_judge_scores(predictions: Sequence[Record], judge: Judge, folder: Path) 
     """Scores are saved as they come, so that none is paid for twice. A missing one is asked for again next time."""
     journal = Journal(folder / f"judge-{judge.identity}.jsonl", {"format": FORMAT, "job": "judge"}, _JUDGE_FIELDS)
     known = {record["case"]: record["score"] for record in journal.records}
-    answerable = [record for record in predictions if record["reference"]]
+    answerable = [record for record in predictions if record["reference"] and "answer_box" not in record]
     cases = [(record["question"], record["reference"], record["answer"]) for record in answerable]
     waiting = list(dict.fromkeys(case for case in cases if digest(case) not in known))
     with tqdm(desc="Judging", total=len(waiting), leave=False, delay=1) as bar:

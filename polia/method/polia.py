@@ -51,9 +51,8 @@ class Polia(Method):
     def reward(self, batches: list[Batch]) -> None:
         if not (rollouts := [rollout for batch in batches for rollout in batch.rollouts]):
             return
-        totals, terms = self._rewards(
-            [self.encoder.opening + x.text for x in rollouts], [x.prompt.row for x in rollouts]
-        )
+        prompts, texts = [x.prompt for x in rollouts], [self.encoder.opening + x.text for x in rollouts]
+        totals, terms = self._rewards(texts, [prompt.row for prompt in prompts], prompts)
         metrics = {f"reward/{name}": scores for name, scores in terms.items()}
         metrics |= {"reward": totals, "missing_reward_share": list(map(math.isnan, totals))}
         own = slice(0)

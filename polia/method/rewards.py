@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from ..data.images import Size
 from ..data.rows import Row, is_proper
 from ..errors import PoliaError
+from ..models.prompts import Prompt
 from ..scoring.answers import is_correct
-from ..scoring.boxes import USUAL_FRAME, find_boxes
+from ..scoring.boxes import USUAL_FRAME, answer_iou, find_boxes
 from ..scoring.judge import Judge
 from ..scoring.tags import extract_answer, unquoted
 
@@ -18,12 +19,14 @@ _REASONING_TAGS = ("<think>", "</think>", "<rethink>", "</rethink>")
 
 
 def answer_reward(completions: list[str], rows: list[Row]) -> list[float | None]:
-    """1 where the text in `<answer>` matches the row's answer."""
-    pairs = zip(completions, rows, strict=True)
-    return [
-        None if row.answer is None else float(is_correct(text, row.answer, question=row.question))
-        for text, row in pairs
-    ]
+    """1 where the text in `<answer>` matches the row's answer. An answer that is a box gets its IoU."""
+    return list(map(_answer_score, completions, rows))
+
+
+def _answer_score(completion: str, row: Row, scale: Sequence[float] = (1, 1)) -> float | None:
+    if row.answer_box:
+        return answer_iou(extract_answer(completion), row.answer_box, scale)
+    return None if row.answer is None else float(is_correct(completion, row.answer, question=row.question))
 
 
 def format_reward(completions: list[str], rows: list[Row], frames: Sequence[Size] | None = None) -> list[float | None]:
@@ -70,14 +73,17 @@ class WeightedRewards:
         return any(_scores_answers(function) and weight for function, weight in self.terms.values())
 
     def __call__(
-        self, completions: list[str], rows: list[Row], frames: Sequence[Size] | None = None
+        self, completions: list[str], rows: list[Row], prompts: Sequence[Prompt] = ()
     ) -> tuple[list[float], dict[str, list[float]]]:
         """Each completion's total, NaN where a term is missing, and the unweighted terms by name."""
-        terms = {}
+        terms, frames = {}, [prompt.frame_size for prompt in prompts]
         for name, (function, _) in self.terms.items():
             own = list(completions), list(rows)  # a reward may edit them
             returned = format_reward(*own, frames) if function is format_reward else function(*own)
             terms[name] = _checked(name, returned, len(rows))
+            for index, prompt in enumerate(prompts if _scores_answers(function) else ()):
+                if prompt.row.answer_box:  # only the prompt tells what the model's coordinates count
+                    terms[name][index] = _answer_score(completions[index], prompt.row, prompt.scale) or 0.0
             if isinstance(function, Judge) and any(map(math.isnan, terms[name])):
                 function.check()  # a lost call costs only its rollout, but a judge that is gone ends the run
         weighted = [(terms[name], weight) for name, (_, weight) in self.terms.items() if weight]

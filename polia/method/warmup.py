@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from polia_kernels import LossOutput, PolicyObjective, linear_policy_loss
 
 from ..data.images import Size
-from ..data.rows import Row
+from ..data.rows import Box, Row
 from ..errors import PoliaError
 from ..models.prompts import Prompt
 from ..settings import option
@@ -33,9 +33,14 @@ class WarmupConfig(TrainingConfig):
 def demonstration(prompt: Prompt, tag: str = "think") -> str:
     """A completion that earns the whole reward: the row's boxes, in the model's frame, and its answer."""
     decimals = 3 if prompt.frame_size == (1, 1) else 0
-    boxes = (", ".join(f"{max(value, 0):.{decimals}f}" for value in prompt.to_frame(box)) for box in prompt.row.boxes)
-    evidence = ", ".join(f'{{"bbox_2d": [{box}]}}' for box in boxes) or "No region stands out."
-    return f"<{tag}>{evidence}</{tag}><rethink>That settles it.</rethink><answer>{prompt.row.answer}</answer>"
+
+    def written(box: Box) -> str:
+        return f"[{', '.join(f'{max(value, 0):.{decimals}f}' for value in prompt.to_frame(box))}]"
+
+    row = prompt.row
+    evidence = ", ".join(f'{{"bbox_2d": {written(box)}}}' for box in row.boxes) or "No region stands out."
+    answer = written(row.answer_box) if row.answer_box else row.answer
+    return f"<{tag}>{evidence}</{tag}><rethink>That settles it.</rethink><answer>{answer}</answer>"
 
 
 class Warmup(Method):

@@ -84,6 +84,11 @@ class Prompt:
     images: tuple[Image.Image, ...] = ()  # decoded, so that nothing has to open them again
     prepared: Any = None  # what the method has made of the row ahead of its step
 
+    @property
+    def scale(self) -> list[float]:
+        """Pixels for each of the model's units, along x and y."""
+        return [pixels / units for pixels, units in zip(self.image_size, self.frame_size, strict=True)]
+
     def to_pixels(self, box: Box) -> Box:
         return _rescale(box, self.frame_size, self.image_size)
 

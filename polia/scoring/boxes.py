@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ..data.rows import Box, is_proper
 MAX_BOXES_PER_COMPLETION = 1_000
 # For a text whose model is not known: that of most families, and no smaller than the usual resized image.
 USUAL_FRAME = (1000, 1000)
+_ANY_FRAME = (2**31, 2**31)
 _MOST_BOXES_ON_A_GRID = 200  # a grid is quicker for a few, but its cost is quadratic
 
 _Placed = tuple[int, int, int, int, int]  # 0 if predicted or 1 if true, then each edge's index along its axis
@@ -68,6 +69,13 @@ def _read(match: re.Match[str]) -> FoundBox | None:
     x_min, y_min, x_max, y_max = (float(number[0]) for number in numbers)
     box = x_min, y_min, x_max, y_max
     return FoundBox(box, numbers[0].start(), numbers[3].end()) if all(map(math.isfinite, box)) else None
+
+
+def answer_iou(answer: str | None, true: Box, scale: Sequence[float] = (1, 1)) -> float:
+    """Where the answer is to be a box. It must give exactly one. `scale` takes its x and y to pixels."""
+    found = find_boxes(answer or "", _ANY_FRAME) or find_boxes(f"bbox: {answer}")
+    boxes: list[Any] = [tuple(edge * scale[i % 2] for i, edge in enumerate(match.box)) for match in found]
+    return union_iou(boxes, [true]) if len(boxes) == 1 else 0.0
 
 
 def union_iou(predicted: Sequence[Box], true: Sequence[Box]) -> float:

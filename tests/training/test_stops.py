@@ -174,17 +174,19 @@ SPOILERS = {
 
 @pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
 def test_an_image_that_goes_bad_is_skipped_and_the_run_resumes_with_its_split(tmp_path, spoil):
-    rows, folder = rows_on_disk(tmp_path / "images", 20), tmp_path / "run"
+    rows, folder = rows_on_disk(tmp_path / "images", 32), tmp_path / "run"
     settings = {"rows": rows, "eval_share": 0.2, "train_sampling_strategy": "sequential", "group_size": 2}
     first = make_trainer(folder, **settings)
     kept, held_out = ([row.question for row in part] for part in (first.train_dataset, first.eval_dataset))
     first.add_callback(At(1, lambda: spoil(rows[int(kept[-1][:-1])]["image"])))
-    with pytest.raises(PoliaError, match=r"row \d+: .*set skip_bad_rows\nStopped after step 3"):
+    with pytest.raises(
+        PoliaError, match=rf"row \d+: .*skip_bad_rows\nStopped after step {(done := (len(kept) - 1) // 4)}"
+    ):
         first.train()
 
     spoil(rows[int(held_out[0][:-1])]["image"])
     (second := make_trainer(folder, skip_bad_rows=True, **settings)).train("latest")
-    assert [group[0].prompt.row.question for group in second.sampled] == kept[12:-1] + held_out[1:]
+    assert [group[0].prompt.row.question for group in second.sampled] == kept[4 * done : -1] + held_out[1:]
     *_, last_step, evaluation, _ = logged(folder)
     assert last_step["skipped_rows"] == evaluation["eval_skipped_rows"] == 1
 

@@ -36,9 +36,9 @@ def test_the_recipes(name, alpha, aggregation):
 @pytest.fixture
 def grounder(tmp_path):
     """A model that writes one box, whatever it sees. On a very flat image the box is less than a pixel high."""
-    model, processor = tiny.make_model("qwen3_vl", words=["[250, 500, 1200, 540]"])
+    model, processor = tiny.make_model("qwen3_vl", words=["bbox: [250, 500, 1200, 540]"])
     model.get_input_embeddings().weight.data[:, 0] = 60
-    model.lm_head.weight.data[processor.tokenizer.convert_tokens_to_ids("[250, 500, 1200, 540]"), 0] = 9
+    model.lm_head.weight.data[processor.tokenizer.convert_tokens_to_ids("bbox: [250, 500, 1200, 540]"), 0] = 9
     for part in (model, processor):
         part.save_pretrained(tmp_path / "grounder")
     return tmp_path / "grounder"
