@@ -53,7 +53,7 @@ def _qwen(family, tokenizer):
     images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 10**7}, patch_size=patch)
     kind = {"qwen2_vl": hf.Qwen2VLProcessor, "qwen2_5_vl": hf.Qwen2_5_VLProcessor}.get(family, hf.Qwen3VLProcessor)
     videos = hf.Qwen2VLVideoProcessor() if older else hf.Qwen3VLVideoProcessor()
-    processor = kind(images, tokenizer, videos, chat_template=real_template(_TEMPLATES[family]))
+    processor = kind(images, tokenizer, videos, chat_template=_template("<|vision_start|><|image_pad|><|vision_end|>"))
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
     rope |= {} if older else {"mrope_interleaved": True}  # as in released configs; only vLLM reads it
     text = {"rope_parameters": rope} | ({} if older else {"head_dim": 16})
@@ -104,10 +104,15 @@ def _widen(text):
         text.update({"linear_key_head_dim": 128, "linear_value_head_dim": 128})
 
 
-def make_model(family="qwen2_5_vl", device="cpu", words=(), seed=0, padding=PADDING_ROWS, *, wide=False, tied=False):
+def make_model(
+    family="qwen2_5_vl", device="cpu", words=(), seed=0, padding=PADDING_ROWS, *, wide=False, tied=False, real=True
+):
+    """With `real`, a Qwen has its released chat template. That needs TRL, beside which verl does not run."""
     torch.manual_seed(seed)
     build = _qwen if family.startswith("qwen") else _llama_based
     config, processor = build(family, make_tokenizer(list(words)))
+    if real and family in _TEMPLATES:
+        processor.chat_template = real_template(_TEMPLATES[family])
     config.text_config.vocab_size += padding
     config.tie_word_embeddings = config.text_config.tie_word_embeddings = tied
     if wide:

@@ -110,7 +110,7 @@ def run_job(folder, rows, overrides):
 
 
 def saved_model(folder, family, **options):
-    model, processor = tiny.make_model(family, words=["<answer>", "<think>", " 42]"], **options)
+    model, processor = tiny.make_model(family, words=["<answer>", "<think>", " 42]"], real=False, **options)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from polia import PoliaError, Row, answer_reward, format_reward
 from polia.method.rewards import WeightedRewards
+from polia.models.prompts import Prompt
 from polia.rollout.interface import Completion
 from polia.rollout.reading import read_rollout
 from polia.scoring.boxes import find_boxes, union_iou
@@ -56,7 +57,8 @@ def test_a_megabyte_of_near_misses_is_scored(unit):
 def test_a_bare_list_must_lie_within_the_frame():
     texts, rows, frames = ["[0, 0, 500, 1500]"] * 2, [Row("?")] * 2, [(500, 1500), (1500, 500)]
     assert [len(find_boxes(texts[0], frame)) for frame in frames] == [1, 0]
-    assert WeightedRewards([format_reward], None)(texts, rows, frames)[0] == [0.25, 0]
+    prompts = [Prompt(row, None, frame, frame) for row, frame in zip(rows, frames, strict=True)]
+    assert WeightedRewards([format_reward], None)(texts, rows, prompts)[0] == [0.25, 0]
 
 
 def test_a_rollouts_boxes_are_read_in_its_own_frame():
