@@ -136,8 +136,11 @@ class Judge:
             unanswered = 0
             return score
 
-        with ThreadPoolExecutor(self._concurrency) as pool:
+        pool = ThreadPoolExecutor(self._concurrency)
+        try:
             outcomes: dict[object, float | _Failure] = dict(zip(asked, pool.map(ask, asked), strict=True))
+        finally:
+            pool.shutdown(wait=False)  # a run that is being stopped must not wait for open calls before it saves
         if failures := Counter(str(outcome) for outcome in outcomes.values() if isinstance(outcome, _Failure)):
             causes = ", ".join(f"{cause} ({count})" for cause, count in failures.items())
             logger.warning("%d of %d calls to the judge gave no score: %s.", failures.total(), len(asked), causes)
