@@ -42,7 +42,7 @@ def _polia(start, folder, seed, steps, **changes):
 
     def recording(*arguments):
         advantages = compute_advantages(*arguments)
-        counts.append(advantages.figures["object_groups"])
+        counts.append(advantages.metrics["object_groups"])
         return advantages
 
     with patch("polia.method.polia.compute_advantages", recording):
