@@ -172,7 +172,7 @@ def test_limit_is_a_sample_that_a_larger_one_contains(parrot, tmp_path):
 
 
 def test_a_batch_of_long_prompts_is_split(parrot, data, tmp_path, asked, monkeypatch):
-    monkeypatch.setattr(evaluator, "_MAX_BATCH_TOKENS", 60)
+    monkeypatch.setattr(evaluator, "_MAX_BATCH_TOKENS", 100)
     assert run(parrot, data, tmp_path / "out", prompt="vzero")["iou"]["mean"] == 0.75
     assert sum(asked) == 4 and len(asked) > 1 and max(asked) > 1
 
@@ -260,7 +260,9 @@ def test_a_vzero_model_is_prompted_as_it_was_trained(tmp_path, origin):
 
 def test_a_model_from_elsewhere_gets_the_prompt_that_is_asked_for(parrot, tmp_path):
     rows = [{"question": "What?"}]
-    assert run(parrot, rows, tmp_path / "default")["settings"]["instruction"] == DEFAULT_INSTRUCTION
+    assert run(parrot, rows, tmp_path / "default")["settings"]["instruction"] == DEFAULT_INSTRUCTION.replace(
+        "<think></think>", "<thinking></thinking>"
+    )
     settings = run(parrot, rows, tmp_path / "vzero", prompt="vzero")["settings"]
     assert (settings["instruction"], settings["max_pixels"]) == ("", 1_003_520)
 

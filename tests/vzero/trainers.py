@@ -33,7 +33,7 @@ def whole_prompt(processor, row, crop, thinking=False):
 def talkative(family, seed=0, padding=tiny.PADDING_ROWS, **shape):
     """The crop is made loud, and close to the completion. Otherwise a random model would barely notice it, and the
     gate would normalise rounding errors."""
-    words = [BEFORE_CROP, AFTER_CROP, "assistant\n", "<think>\n\n</think>\n\n"]
+    words = [BEFORE_CROP, AFTER_CROP, *["assistant\n", "<think>\n\n</think>\n\n"] * family.startswith("qwen")]
     model, processor = tiny.make_model(family, words=words, seed=seed, padding=padding, **shape)
     model.generation_config.eos_token_id = list(range(40))  # so that lengths differ
     if family.startswith("qwen"):
