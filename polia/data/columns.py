@@ -15,11 +15,13 @@ _MAX_DEPTH = 3
 _MAX_ITEMS = 8  # of a list; the rest are taken to be alike
 _READ_ELSEWHERE = ("width", "height", "category")
 _READ_INSIDE = {"reward_model": "ground_truth", "extra_info": "bbox_pixel"}
-_PLACEHOLDER = re.compile(r"<\|?(image|video)[ _]?(\d*|pad)\|?>|</img>", re.I)
+_PLACEHOLDER = re.compile(r"<\|?(image|video)[ _]?(\d*|pad)\|?>(?! (?:tag|element))|</img>", re.I)
 _CHOICES = re.compile(r"(multi(ple)?_?|answer_?|mc_?)?(choices?|options?|choice_options|candidates)(_?[a-h\d]|_list)?")
 _LETTER = re.compile("[A-H]")
 _SYSTEM = re.compile(r"sys(tem)?_?(prompt|message|instruction)|system")
-_NUMBERED_IMAGE = re.compile(r"(image|img|photo|picture)_?(\d+|[a-d]|left|right)(_path)?|(left|right|second)_image")
+_NUMBERED_IMAGE = re.compile(
+    r"(image|img|photo|picture)_?(\d+|[a-d]|left|right|before|after)(_path)?|(left|right|second|query)_image"
+)
 _MEDIA_FILE = re.compile(r"\.(avif|bmp|gif|jpe?g|png|tiff?|webp|mp4|mov|avi|mkv|webm)\b['\"\])]*\s*$", re.I)
 _BOXES = re.compile(r".*box.*|(roi|rect|region|coord|coordinate)s?")
 _PRINTED_BOXES = re.compile(r"[{ ]'\w{0,20}box\w{0,20}': \D{0,12}\d")  # in a dict as pandas writes it to a table
@@ -38,8 +40,16 @@ def refuse_lost_content(row: Row, named: Collection[str]) -> None:
     """`named` has the record's fields, null ones too, since null says that the row is meant to go without."""
     for name, value in row.extra.items():
         _refuse_part_of_prompt(row, str(name), value)
-    if not row.images and (placeholder := _PLACEHOLDER.search(row.question)):
-        raise PoliaError(f"the question has {placeholder[0]}, but the row has no 'image'; add one, or take that out")
+    for path, value in _walk(row.extra, "", 2):
+        if "." in path and _CHOICES.fullmatch(_plain(path)):
+            _refuse_part_of_prompt(row, path, value)
+    for placeholder in _PLACEHOLDER.finditer(row.question):
+        if not row.images:
+            raise PoliaError(
+                f"the question has {placeholder[0]}, but the row has no 'image'; add one, or take that out"
+            )
+        if (placeholder[2] or "").isdigit() and int(placeholder[2][:9]) > len(row.images):
+            raise PoliaError(f"the question has {placeholder[0]}, but the row has fewer images; list all in 'images'")
     lacks_image = not row.images and not any(name in named for name in IMAGE_FIELDS)
     lacks_boxes = not row.boxes and not any(name in named for name in BOX_FIELDS)
     lacks_answer = row.answer is None and "answer" not in named
@@ -62,7 +72,7 @@ def _refuse_part_of_prompt(row: Row, column: str, value: Any) -> None:
     name = _plain(column)
     if (_CHOICES.fullmatch(name) or _LETTER.fullmatch(column)) and (words := set(_WORD.findall(_text(value)))):
         # The answer must be among the question's words too, or it is a letter or an index that the model never sees.
-        if not words.union(_WORD.findall(row.answer or "")) <= set(_WORD.findall(row.question)):
+        if not words.union(_WORD.findall((row.answer or "").lower())) <= set(_WORD.findall(row.question.lower())):
             raise PoliaError(
                 f"the model would not see '{column}'; write the options into 'question' as 'A. ...', one per line, "
                 "with a letter as 'answer', or rename the column"
@@ -82,7 +92,8 @@ def _plain(path: str) -> str:
 
 def _text(value: Any) -> str:
     """Not `str`, which would spell a list's line breaks as letters."""
-    return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    parts = list(value.values()) if isinstance(value, Mapping) else value
+    return " ".join(map(_text, parts)) if isinstance(parts, list | tuple) else str(value).lower()
 
 
 def _opens_with_system_turn(value: object) -> bool:

@@ -78,8 +78,9 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(pixels: np.ndarray) -> Image.Image:
-    """Pillow would clip at 255. Files seldom say how many of their bits are in use, so the brightest pixel does."""
+    """Pillow would clip at 255. Files seldom say how many of their bits are in use, so the brightest pixels do."""
     if pixels.min() < 0:
         raise ValueError("its pixels are negative or use all 32 bits, with no known range; save it with 8 or 16 bits")
-    white = next(2**bits - 1 for bits in range(8, 33, 2) if int(pixels.max()) < 2**bits)
-    return Image.fromarray(np.rint(pixels / (white / 255)).astype(np.uint8))
+    brightest = np.quantile(pixels, 0.999, method="higher")  # not a sensor's few stuck ones
+    white = next(2**bits - 1 for bits in range(8, 33, 2) if int(brightest) < 2**bits)
+    return Image.fromarray(np.rint(pixels / (white / 255)).clip(max=255).astype(np.uint8))

@@ -33,6 +33,7 @@ _FIELDS = {"question", "answer", "width", "height", *IMAGE_FIELDS, *CROP_FIELDS,
 _LIKE_IMAGE = re.compile(r"(image|img|photo|picture)s?_?(path|file|name|filename|url)?s?|file_?name", re.I)
 _LIKE_BOXES = re.compile(r"(gt_?|true_?)?(b|bounding_?)?box(e?s)?(_2d)?", re.I)
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_BOX_TEXT = re.compile(r"(?:\W{0,4}b?box(?:_2d)?\W?:)?[-\d\s.,()\[\]}]+")
 _ANSWER_TAG = re.compile("</?answer>", re.I)
 _IMAGE_PLACEHOLDER = re.compile(r"<image>\n?")
 _VERL_NAMES = {"teacher_images": "positive_crop", "teacher_neg_images": "negative_crop"}
@@ -186,11 +187,10 @@ def _parse_reference(name: str, value: Any, boxes: tuple[Box, ...]) -> tuple[str
             return box_text(box), box
     answer = _parse_answer(name, value)
     # Text such as "1, 2, 3, 4" may be any list, so only the row's own boxes tell that it is a box.
-    if answer and boxes and answer[0] in "[(-0123456789":
-        with suppress(PoliaError, ValueError):
-            (box,) = _parse_boxes(answer)
-            if box in boxes:
-                return box_text(box), box
+    if answer and boxes and _BOX_TEXT.fullmatch(answer):
+        numbers = tuple(map(float, re.findall(r"-?\d*\.?\d+", answer.rpartition(":")[2])))
+        if own := next((own for own in boxes if own == numbers), None):
+            return box_text(own), own
     return answer, None
 
 
@@ -207,11 +207,11 @@ def _parse_answer(name: str, answer: object) -> str | None:
 
 def _unwrapped(name: str, answer: str) -> str:
     """Many data sets store a whole model reply, of which only the answer can be compared."""
-    conclusion = answer.rpartition("</think>")[2].strip() or answer
+    conclusion = re.split("</(?:re)?think(?:ing)?>", answer)[-1].strip() or answer
     parts = _ANSWER_TAG.split(conclusion)
     if len(parts) > 3:
         raise PoliaError(f"'{name}' holds several <answer> tags; keep one")
-    return parts[1] if len(parts) == 3 else conclusion
+    return parts[1] if len(parts) == 3 else conclusion.removeprefix("<answer>")
 
 
 def _parse_images(value: object, root: Path) -> tuple[ImageSource, ...]:

@@ -18,7 +18,7 @@ _PICKS = re.compile(r"(?:\b[Oo]ption |\()([A-Z])[)*]*+ is (?:the )?(?:correct|ri
 _BOLD = re.compile(r"(?<![\w)])\*\*([^*]++)\*\*", re.ASCII)
 _COUNTED = re.compile(r"(?:^|, )the (?:total )?number of ((?:[a-z]+ ){0,3}?[a-z]+s) ", re.IGNORECASE)
 _DOUBT = re.compile(
-    rf"\b(?:{'|'.join(sorted(DOUBTS))}|not sure)\b|^\W*+(?:or|actually|wait)\b|或|也可能"
+    rf"\b(?:{'|'.join(sorted(DOUBTS))}|not sure)\b|^\W*+(?:or|actually|wait|however|correction|no(?=,))\b|或|也可能"
     r"|\b(?:or|might|could)(?: \w++){0,2} [*(]*+(?-i:[0-9]|[A-H]\b)",
     re.IGNORECASE,
 )

@@ -6,7 +6,7 @@ from itertools import takewhile
 from .quantities import UNITS, Quantity, is_symbol
 
 _COUNTED = re.compile(
-    r"(?:how many|(?:what is|what's|find|give|count) the (?:total )?number of|\bcount(?= the| all))"
+    r"(?:how many|what number of|(?:what is|what's|find|give|count) the (?:total )?number of|\bcount(?= the| all))"
     r" (?:all )?(?:of )?(?:the |these |those |more )?([^?\n]{0,200})"
 )
 _WORD = re.compile(r"[^\W\d_]+|[^\w\s]")
@@ -25,7 +25,17 @@ def stem(word: str) -> str:
     return _PLURALS.get(word, word).rstrip("eisy")
 
 
-_ANYTHING = frozenset(map(stem, ("object", "item", "thing")))
+_ANYTHING = frozenset(map(stem, ("object", "item", "thing", "them")))
+# A general noun, then those that it covers or that mean the same. Either may answer a question about the other.
+_KINDS = (
+    "people man woman child kid boy girl adult player student guy lady pedestrian passenger worker rider skier surfer",
+    "animal dog cat bird horse cow sheep elephant zebra giraffe bear duck goat pig fish deer puppy kitten",
+    "vehicle car bus truck van motorcycle bike bicycle train boat plane airplane taxi",
+    "fruit apple orange banana pear lemon strawberry",
+    "shape circle square triangle rectangle cube sphere cylinder",
+    *("child kid boy girl", "piece slice", "television tv", "airplane plane aircraft jet", "bicycle bike"),
+)
+_COVERS = {(stem(kind.split()[0]), stem(noun)) for kind in _KINDS for noun in kind.split()[1:]}
 
 
 def _is_plural(word: str) -> bool:
@@ -47,7 +57,7 @@ def adds_nothing(given: Quantity, question: str) -> bool:
     asked = [*map(stem, _noun_phrase("".join(_COUNTED.findall(question)[-1:])))]
     if given.unit:
         named = {UNITS[word] for word in _WORD.findall(question.replace("percentage", "%")) if word in UNITS}
-        return not asked or given.unit.startswith(tuple(named))
+        return not asked or "unit" in named or given.unit.startswith(tuple(named))
     if not (phrase := _noun_phrase(given.noun)):
         return True
     said = [*map(stem, phrase)]
@@ -56,4 +66,6 @@ def adds_nothing(given: Quantity, question: str) -> bool:
         is_noun = _is_plural(phrase[-1]) or given.amount == "1" or is_symbol(phrase[0])
         return is_noun or {*said} <= {*map(stem, _WORD.findall(question))}
     # "2 red cups" answers "How many cups?", but not "How many blue cups?".
+    if {(said[-1], asked[-1]), (asked[-1], said[-1])} & _COVERS:
+        said[-1] = asked[-1]
     return {*said} <= {*asked, *_ANYTHING} or said[-len(asked) :] == asked

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from .wording import DIGITS, HEDGES, SCALES, in_digits, words
 
 _SPELLINGS = (
-    "% percent,° degree deg 度,°c celsius,°f fahrenheit,$ dollar usd,€ euro,£,¥ 元,₹ rupee,¢ cent,rad radian,unit,"
+    "% percent,° degree deg 度,°c celsius,°f fahrenheit,$ dollar usd,€ euro,£,¥ 元 yuan yen,₹ rupee,¢ cent,"
     "mm millimeter millimetre 毫米,cm centimeter centimetre 厘米,dm,m meter metre 米,km kilometer kilometre 千米,"
     "inch inches \N{PRIME}\N{PRIME},ft foot feet \N{PRIME},yd yard,mi mile,"
     "mg milligram,g gram,kg kilogram,lb pound,oz ounce,"
     "ml milliliter millilitre,l liter litre,s sec second,min minute,h hr hour,day,week,month,year,"
-    "m/s,km/h,mph,hz,n newton,j joule,v volt,w watt"
+    "m/s,km/h,mph,hz,n newton,j joule,v volt,w watt,ω ohm,hp horsepower,rad radian,unit"
 )
 UNITS = {name: spellings.split()[0] for spellings in _SPELLINGS.split(",") for name in spellings.split()}
 UNITS |= {f"{name}s": unit for name, unit in UNITS.items() if len(name) > 1 and name.isalpha()}
@@ -81,6 +81,7 @@ def units_differ_in_case(answer: str, reference: str) -> bool:
         for theirs in wanted - given
         if ours.casefold() == theirs.casefold()
         and ours.replace("l", "L") != theirs.replace("l", "L")  # both are litres
+        and ours.upper() not in ("ML", "G")  # as labels print ml and g
     )
 
 

@@ -30,7 +30,7 @@ _LEADING_ARTICLE = re.compile(r"^an? +(?!(?:or|and)\b)(?=\w\w)")
 _NUMBER = re.compile(f"({DIGITS})")
 _HYPHEN = re.compile(r"(?<=[^\W\d_])-(?=[^\W\d_]{2})")
 # Any other sign may be the point of the answer, as a suit, a sharp or a currency is.
-_PUNCTUATION = ".,;:!?'\"[]_\\\u00a1\u00bf\u2010\u2014\u2022\u3001"
+_PUNCTUATION = ".,;:!?'\"[]_\\\u00a1\u00bf\u2010\u2014\u2022\u3001\u00ae\u00a9"
 # These two are signs in a ratio and in a factorial.
 _RATIO, _FACTORIAL = re.compile("(?<=[0-9]) ?: ?(?=[0-9])"), re.compile(r"(?:(?<=\b[a-z])|(?<=[0-9)]))!")
 _BRACED_EXPONENT = re.compile(r"\^\{(-?[0-9]++)\}")

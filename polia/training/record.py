@@ -55,10 +55,10 @@ class RunRecord:
             **{name: getattr(args, name) for name in ("seed", "data_seed", "train_sampling_strategy")},
         }
         trained = saved_prompt(self.checkpoint) if self.checkpoint else {}
-        if trained and "settings" not in saved:  # its release may have had other defaults, which the run keeps
+        if trained and args.method_prompt.instruction is None:  # the defaults may have changed since the run began
             for name in ("instruction", "thinking"):
                 if getattr(args, name) is None:
-                    setattr(method.encoder.settings, name, trained.get(name, getattr(args.method_prompt, name)))
+                    setattr(method.encoder.settings, name, trained.get(name))
         settings = args.to_dict() | vars(method.encoder.settings) | method.settings
         self.settings = json.loads(json.dumps({x: settings[x] for x in settings if x not in _INCIDENTAL}, default=str))
 

@@ -2,11 +2,13 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
 
 from polia import PoliaError, load_rows
+from polia.data.images import load_image
 from polia.data.screening import screen
 from tests.data.checking import checked
 
@@ -134,3 +136,55 @@ def test_one_line_for_each_source_lists_the_columns_that_nothing_reads(tmp_path,
     rows = screen(load_rows("a.json") + load_rows("b.json"), lambda *_: None, skip_bad=False, progress=False).rows
     assert caplog.messages == ["a.json: nothing built in reads these columns, which stay in row.extra: hint, level."]
     assert rows[1].extra["hint"] == "Sweet."
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Is it red? Answer yes or no.", "answer": "Yes", "choices": ["Yes", "No"]},
+        {
+            "question": "Which?\nA. red\nB. blue",
+            "answer": "b",
+            "choices": {"text": ["red", "blue"], "label": ["A", "B"]},
+        },
+        {"question": "What does the <video> tag do?", "answer": "plays"},
+    ],
+)
+def test_a_row_that_loses_nothing_is_taken(row):
+    assert [own.question for own in checked([row])] == [row["question"]]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"metadata": {"choices": ["red", "blue"]}}, "metadata.choices"),
+        ({"image_before": "a.png"}, "image_before"),
+        ({"question": "Compare <image 1> with <image 2>."}, "<image 2>"),
+    ],
+)
+def test_content_that_would_be_lost_beside_an_image_is_refused(more, message):
+    with pytest.raises(PoliaError, match=message):
+        checked([{"image": Image.new("RGB", (9, 9)), "question": "Which?", "answer": "B"} | more])
+
+
+@pytest.mark.parametrize(
+    ("stored", "answer"),
+    [
+        ("<thinking>x</thinking> 3", "3"),
+        ("<think>x</think><rethink>inside <answer></answer></rethink><answer>3</answer>", "3"),
+        ("<answer>3", "3"),
+        ('{"bbox_2d": [1, 2, 30, 40]}', "[1, 2, 30, 40]"),
+        ("(1,2),(30,40)", "[1, 2, 30, 40]"),
+    ],
+)
+def test_other_spellings_of_a_reference(stored, answer):
+    (row,) = checked(
+        [{"image": Image.new("RGB", (50, 50)), "question": "?", "answer": stored, "boxes": [[1, 2, 30, 40]]}]
+    )
+    assert (row.answer, bool(row.answer_box)) == (answer, answer != "3")
+
+
+def test_a_stuck_pixel_does_not_darken_a_12_bit_image():
+    pixels = np.full((64, 64), 4095, np.uint16)
+    pixels[0, 0] = 65535
+    assert np.asarray(load_image(Image.fromarray(pixels))).min() == 255

@@ -6,7 +6,7 @@ import pytest
 
 from polia import EvalConfig, PoliaConfig, PoliaError, PoliaTrainer, Row, WarmupConfig, WarmupTrainer, evaluate
 from polia.cli import main
-from polia.models.prompts import VZERO_PROMPT, PromptEncoder, PromptSettings
+from polia.models.prompts import DEFAULT_INSTRUCTION, VZERO_PROMPT, PromptEncoder, PromptSettings
 from tests import tiny
 from tests.trainers import ROWS, logged
 
@@ -95,3 +95,13 @@ def test_a_comparison_names_a_pixel_limit_that_only_the_processor_remembers(tmp_
     assert json.loads((tmp_path / "trained-eval/rows/results.json").read_text())["settings"]["min_pixels"] == 10_000
     assert main(["compare", str(tmp_path / "base-eval"), str(tmp_path / "trained-eval")]) == 0
     assert "min_pixels" in capsys.readouterr().out
+
+
+def test_a_run_keeps_its_prompt_over_every_resume_whatever_the_defaults_are_now(tmp_path):
+    def train(steps, **settings):
+        model, processor = make("qwen3_vl")
+        config = WarmupConfig(str(tmp_path), max_steps=steps, max_pixels=4096, **settings)
+        WarmupTrainer(model, config, ROWS, processing_class=processor).train("latest")
+        return json.loads((tmp_path / "config.json").read_text())["polia"]["instruction"]
+
+    assert train(1, instruction=DEFAULT_INSTRUCTION) == train(2) == train(3) == DEFAULT_INSTRUCTION

@@ -13,7 +13,9 @@ _SIGNS = [
     ("5 mm", "5 MM | 5mm", "5 Mm | 5 mM"),
     ("8 GB", "8 gb", "8 Gb"),
     ("3 kg", "3 KG | 3 Kg", "3 g"),
-    ("2 mL", "2 ml", "2 ML"),
+    ("2 mL", "2 ml | 2 ML", "2 L"),
+    ("Coca-Cola", "Coca-Cola\u00ae", "Coca-Cola+"),
+    ("5", "5 yuan | 5 ohm | 5 horsepower", "5 lakh yuan"),
     ("2 MΩ", "2MΩ", "2 mΩ"),
     ("5 pm", "5 PM", "5 am"),
     ("K♥", "k♥ | K ♥ | K♥\ufe0f", "K♠ | K"),
@@ -54,6 +56,12 @@ def test_options_may_differ_only_in_a_units_case():
         ("How many cats chase the dogs?", "5 cats", "5 dogs | 5 lakh cats | $5 | 5 pairs of cats"),
         ("How many of the red boxes are open?", "5 boxes | 5 red boxes", "5 blue boxes"),
         ("What is the number of people here?", "5 people | 5 persons", "5 cars"),
+        ("How many vehicles are parked?", "5 cars | There are 5 red cars.", "5 dogs"),
+        ("How many players are there?", "5 people", "5 animals"),
+        ("How many pieces of pizza?", "5 slices", "5 plates"),
+        ("How many of them are men?", "5 men", "5 lakh"),
+        ("How many units long is AB?", "5 cm", "5 cats"),
+        ("What number of cats is there?", "5 cats", "5 dogs"),
         ("Count the cats.", "5 cats", "5 dogs | 5 cat toys"),
         ("How many hours does it take?", "5 hours | 5 h", "5 minutes"),
         ("How many objects are left?", "5 cubes | 5 objects left", "5 grand"),
@@ -99,3 +107,8 @@ _CONCLUSIONS = [
 def test_evaluation_reads_a_conclusion_and_the_reward_does_not(question, text, reference, is_right):
     assert same_answer(final_answer(text) or "", reference, question) is is_right
     assert answer_reward([text], [Row(question, answer=reference)]) == [0]
+
+
+@pytest.mark.parametrize("rest", ["No, it is 6.", "Correction: it is 6.", "However, after recounting it is 6."])
+def test_an_answer_that_is_taken_back_is_not_right(rest):
+    assert not same_answer(final_answer(f"The answer is 5. {rest}") or "", "5")
