@@ -28,13 +28,16 @@ class Plan(NamedTuple):
 class Loader:
     def __init__(self, rows: CheckedRows, method: Method) -> None:
         self._rows, self._method, self._args = rows, method, method.args
-        self._batches = ThreadPoolExecutor(1)
-        self._encoders = ThreadPoolExecutor(self._args.dataloader_num_workers or 1)
+        # With OpenMP teams of their own, these threads would slow down every small operator of the main one.
+        pool = partial(ThreadPoolExecutor, initializer=torch.set_num_threads, initargs=(1,))
+        self._batches, self._encoders = pool(1), pool(self._args.dataloader_num_workers or 1)
+        self._torch_threads = torch.get_num_threads()
         self._bad_in_a_row = 0
 
     def close(self) -> None:
         for pool in (self._batches, self._encoders):
             pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._torch_threads)  # the workers have also set the default for new threads
 
     def epoch(self, epoch: int, skipped_steps: int, steps: range) -> Iterator[Plan]:
         """`steps` are those that the run has left. No row is repeated to fill a last batch, so a share may be empty."""

@@ -119,3 +119,16 @@ def test_training_and_polia_eval_score_alike(tmp_path, thinking, accuracy):
         == (theirs["accuracy"]["mean"], theirs["iou"]["mean"])
         == (accuracy, 0.5)
     )
+
+
+def test_loading_uses_one_core_per_thread_and_leaves_the_main_threads_alone(tmp_path):
+    before, seen, trainer = torch.get_num_threads(), set(), make_trainer(tmp_path, max_steps=2)
+    encode, sample = trainer.encoder.encode, trainer.sampler.sample
+    trainer.encoder.encode = lambda row: seen.add(("loading", torch.get_num_threads())) or encode(row)
+    trainer.sampler.sample = lambda *given: seen.add(("sampling", torch.get_num_threads())) or sample(*given)
+    torch.set_num_threads(2)
+    try:
+        trainer.train()
+    finally:
+        torch.set_num_threads(before)
+    assert seen == {("loading", 1), ("sampling", 2)}
