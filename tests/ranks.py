@@ -61,7 +61,11 @@ def make_trainer(folder, case, world_size, **changes):
         return trainers.make_trainer(folder, rows=POLIA_ROWS, **settings)
     (model, processor), recorder = tiny.make_model(), trainers.Recorder()
     config = WarmupConfig(
-        str(folder), bf16=False, disable_tqdm=True, **{"use_cpu": True} | settings, **tiny.prompt_settings("qwen")
+        str(folder),
+        bf16=False,
+        disable_tqdm=True,
+        **{"use_cpu": True, "eval_share": 0} | settings,
+        **tiny.prompt_settings("qwen"),
     )
     trainer = WarmupTrainer(model, config, POLIA_ROWS, processing_class=processor, callbacks=[recorder])
     trainer.recorder, trainer.sampled = recorder, []

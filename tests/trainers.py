@@ -59,6 +59,7 @@ def make_trainer(
     defaults = {
         "output_dir": str(folder),
         "group_size": 6,
+        "eval_share": 0,
         "max_completion_length": 5,
         "per_device_train_batch_size": 2,
         "max_grad_norm": 0,
