@@ -58,12 +58,12 @@ class Work:
 
 def work_for(method, size):
     """POLIA's paper trains Qwen2.5-VL, and V-Zero's Qwen3.5."""
-    family = {"grpo": "qwen2_5_vl", "distill": "qwen3_5"}[method]
-    standard = Work(Shape(family), prompts=2) if ON_GPU else Work(Shape(family, 4, 8), prompts=1, steps=3)
+    model = {"grpo": shapes.QWEN2_5_3B, "distill": shapes.QWEN3_5_4B}[method]
+    standard = Work(Shape(model), prompts=2) if ON_GPU else Work(Shape(model, 4, 8), prompts=1, steps=3)
     return {
         "standard": standard,
         "long": replace(standard, group_size=8, prompt_tokens=1200, image_tokens=1024, completion_tokens=300),
-        "dry": Work(Shape(family, 16, 18), 2, 2, 64, 16, 4, 4, steps=2),
+        "dry": Work(Shape(model, 16, 18), 2, 2, 64, 16, 4, 4, steps=2),
     }[size]
 
 

@@ -29,7 +29,7 @@ def smolvlm():
 
 
 def qwen3_5_shaped():
-    shape = shapes.Shape("qwen3_5") if ON_GPU else shapes.Shape("qwen3_5", narrower=8, shallower=4)
+    shape = shapes.Shape(shapes.QWEN3_5_4B) if ON_GPU else shapes.Shape(shapes.QWEN3_5_4B, narrower=8, shallower=4)
     processor = shapes.make_processor(shape)
     # The crop and the words around it bring the prompt to about 2,000 tokens.
     row = shapes.make_row(shape, processor, prompt_tokens=1840, image_tokens=1024)

@@ -12,12 +12,13 @@ from .errors import PoliaError
 _COMMANDS = {
     "train": (".method.commands", "train", "train a model with POLIA"),
     "warmup": (".method.commands", "warmup", "teach a model the answer format and boxes, supervised"),
+    "plan": (".method.commands", "plan", "compute a training command's GPU memory, and settings that fit"),
     "report": (".report.command", "main", "write a run's curves and sampled groups as one HTML page"),
     "eval": (".evaluation.command", "main", "score a model on your own rows, or on a benchmark"),
     "compare": (".evaluation.compare", "main", "compare two evaluations, row by row"),
     "merge": (".models.merge", "main", "merge a LoRA adapter into its base model"),
     "demo": (".demo.run", "main", "train a small model on generated scenes, with no GPU and no download"),
-    "info": (".info", "main", "print versions, and which fast paths are active"),
+    "info": (".info", "main", "print versions and fast paths, and check those"),
 }
 
 

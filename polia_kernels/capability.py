@@ -1,42 +1,61 @@
-"""Decides whether a device gets the kernel that fuses the lm_head GEMM with the softmax."""
+"""The self-checks of the losses' kernels, and which devices can have them."""
 
-import warnings
-from functools import cache
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from .head import Head
+from .fast_paths import FastPath, noise, with_gradients
 from .tokens import GRAD_SCALE, Scores, Targets, zero_scores
 
 # Tokens, hidden size and vocabulary: no multiple of a tile, and more tiles than a GPU has SMs.
 _SELF_TEST_SHAPE = 300, 328, 20_001
 
 
-@cache
+def _row_kernels_agree(device: torch.device) -> bool:
+    from . import PolicyObjective, Spans, linear_policy_loss, linear_reverse_kl, policy_loss
+
+    # The vocabulary takes two blocks.
+    hidden, weight, teacher, logprobs = noise(device, torch.float32, (2, 3, 8), (4112, 8), (2, 3, 8), (2, 2, 3))
+    token_ids = torch.tensor([[1, 4100, 7], [4111, 2, 2]], device=device)
+    tokens, advantages = (token_ids, token_ids != 7), torch.tensor([1.0, -0.5], device=device)
+    old, reference = logprobs.detach() - 12
+    spans = Spans(*(torch.tensor([value], device=device) for value in (1, 0, 2, 0.7)))
+    options: dict[str, Any] = {
+        "old_logprobs": old,
+        "ref_logprobs": reference,
+        "objective": PolicyObjective(kl_coef=0.1),
+    }
+
+    def compute() -> list[Tensor]:
+        outputs = [
+            linear_policy_loss(hidden, weight, *tokens, advantages, spans=spans, gradient_tolerance=0.01, **options),
+            policy_loss(hidden @ weight.T, *tokens, advantages, excluded_ids=[0], **options),
+            linear_reverse_kl(hidden, weight, teacher.detach(), weight.detach(), *tokens, advantages.abs()),
+        ]
+        return [x for own in outputs for x in (own.logprobs, *with_gradients(own.loss.expand(2), [hidden, weight]))]
+
+    return ROW_KERNELS.matches_twin(compute)
+
+
+def _projection_agrees(device: torch.device, dtype: torch.dtype) -> bool:
+    return all(_agrees(device, dtype, with_gradient=with_gradient) for with_gradient in (True, False))
+
+
+ROW_KERNELS = FastPath("the losses' Triton kernels", _row_kernels_agree)
+FUSED_PROJECTION = FastPath("the fused projection", _projection_agrees)
+
+
 def fuses_softmax(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `projection` runs here. It needs bf16's range, and Hopper's shared memory and TMA."""
     on_nvidia = device.type == "cuda" and torch.version.hip is None
     suited = on_nvidia and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] == 9
-    return suited and passes_self_test(device, dtype)
-
-
-def passes_self_test(device: torch.device, dtype: torch.dtype) -> bool:
-    """Checks `projection` against plain PyTorch, since it relies on parts of Triton that change with each release."""
-    try:
-        with torch.autocast(device.type, enabled=False):
-            agrees = all(_agrees(device, dtype, with_gradient=with_gradient) for with_gradient in (True, False))
-        fault = None if agrees else "gave wrong results"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Triton's compiler raises errors of many types
-        fault = f"failed with {error!r}"
-    if fault:
-        warnings.warn(f"polia's fused projection {fault} on {device}; the losses take a slower route", stacklevel=1)
-    return fault is None
+    return suited and FUSED_PROJECTION.is_on(device, dtype)
 
 
 def _agrees(device: torch.device, dtype: torch.dtype, *, with_gradient: bool) -> bool:
     from . import projection
+    from .head import Head
 
     count, hidden_size, vocab = _SELF_TEST_SHAPE
     generator = torch.Generator(device).manual_seed(0)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from . import rows_torch
+from .capability import ROW_KERNELS
 from .checks import check_tensor
 
 # A GPU needs thousands of tokens per chunk before moving the fp32 weight gradient stops mattering.
-_DEFAULT_WORKSPACE_BYTES = {"cuda": 3 << 30, "cpu": 1 << 29}
+DEFAULT_WORKSPACE_BYTES = {"cuda": 3 << 30, "cpu": 1 << 29}
 _TOKEN_TILE = 128
 
 
@@ -26,7 +27,7 @@ class Chunk(NamedTuple):
 
 def kernel_backend(tensor: Tensor) -> ModuleType:
     """The module that provides the per-token kernels on this tensor's device."""
-    if not tensor.is_cuda:
+    if not ROW_KERNELS.is_on(tensor.device):
         return rows_torch
     from . import rows_triton
 
@@ -101,7 +102,7 @@ class Head:
         """Splits `positions` into chunks that fit the workspace. The first is the largest."""
         if len(positions) == 0:
             return ()
-        budget = workspace_bytes or _DEFAULT_WORKSPACE_BYTES[self.weight.device.type]
+        budget = workspace_bytes or DEFAULT_WORKSPACE_BYTES[self.weight.device.type]
         return positions.split(
             _tokens_per_chunk(len(positions), max(1, budget // (bytes_per_token + 16 * self.weight.shape[1])))
         )

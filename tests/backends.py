@@ -9,7 +9,7 @@ from polia import Row
 from polia.models.vocabulary import excluded_ids
 from polia.rollout.interface import Sampling
 from polia.rollout.transformers_backend import TransformersRollout
-from polia.rollout.vllm_backend import EngineSettings, VllmRollout
+from polia.rollout.vllm_backend import EngineMemory, EngineSettings, VllmRollout
 from tests import tiny
 
 # One token in eight ends a completion, so that rollouts finish at different times.
@@ -39,7 +39,9 @@ class Setup:
         self.sampling = replace(SAMPLING, excluded_ids=excluded_ids(self.model, self.processor))
         self.sampler = TransformersRollout(self.model)
         if backend == "vllm":
-            self.sampler = VllmRollout(self.model, self.encoder, EngineSettings(torch.device(place), dtype, 1024, 0.1))
+            self.sampler = VllmRollout(
+                self.model, self.encoder, EngineSettings(torch.device(place), dtype, 1024, EngineMemory(0.1))
+            )
 
     def generate(self, **changes):
         self.sampler.sync_weights()

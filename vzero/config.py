@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat
 
 from polia.errors import PoliaError
 from polia.models.prompts import VZERO_PROMPT, PromptSettings
-from polia.settings import Settings, option
+from polia.settings import Settings, checked, option
 from polia.training.config import RolloutConfig
 from polia_kernels import DistillObjective
 
@@ -46,6 +46,8 @@ class VZeroConfig(GateSettings, RolloutConfig):
         None, "A self-teacher is an EMA that keeps this share of itself at each step. By default it is frozen."
     )
 
+    teacher_bits: int | None = option(None, "Quantise the teacher's decoder layers to 4 or 8 bits.")
+
     learning_rate: float = option(1e-6, "The learning rate.")
     lr_scheduler_type: str = option("constant", "The learning rate's schedule.")
     weight_decay: float = option(0.01, "AdamW's weight decay.")
@@ -53,6 +55,7 @@ class VZeroConfig(GateSettings, RolloutConfig):
 
     def check(self) -> None:
         super().check()
+        checked("teacher_bits", self.teacher_bits, Literal[4, 8] | None)
         if self.loss == "exact":
             ratio_options = "clip_low", "clip_high", "correct_mismatch", "importance_cap"
             self.refuse_changed("on the exact loss, which has no ratio", *ratio_options)

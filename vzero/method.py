@@ -19,7 +19,10 @@ from polia.errors import PoliaError
 from polia.models import loading, vocabulary
 from polia.models.families import family_of
 from polia.models.prompts import Prompt, PromptEncoder
+from polia.models.quantization import bits_of
 from polia.models.sharding import full_tensor
+from polia.planning.job import AuxJob
+from polia.planning.shapes import Shape
 from polia.report.samples import Group
 from polia.rollout.sampler import Sampler
 from polia.segments import Segment
@@ -49,6 +52,8 @@ class VZero(Method):
         super().__init__(args)
         if args.teacher_decay is not None and teacher != "self":
             raise PoliaError("teacher_decay needs the teacher to be `self`")
+        if args.teacher_bits and teacher == "self":
+            raise PoliaError("teacher_bits has no effect when the teacher is `self`, which is stored as the student is")
         if teacher == "self" and processor is not None:
             raise PoliaError("teacher_processor has no effect when the teacher is `self`")
         self._source, self._processor, self._objective = teacher, processor, args.objective()
@@ -68,19 +73,30 @@ class VZero(Method):
             ours, theirs = ((x.processor.to_json_string(), x.processor.chat_template) for x in (encoder, own))
             self._teacher_encoder = encoder if ours == theirs else own
 
-    def check_row(self, row: Row, sizes: list[Size]) -> None:
+    def check_row(self, row: Row, sizes: list[Size]) -> int:
         check_views(row, self.args.negative_view)
         branch = BEFORE_CROP, crop_size(row, sizes), AFTER_CROP
-        self._teacher_encoder.check_length(row, sizes, self.args.max_prompt_length, branch)
+        return self._teacher_encoder.check_length(row, sizes, self.args.max_prompt_length, branch)
+
+    def plan_aux(self, policy: Shape) -> AuxJob:
+        args, source = self.args, self._source
+        if source == "self":
+            bits = args.bits or bits_of(policy.config)
+            return AuxJob(policy, True, bits, args.teacher_decay is not None, self._views, extra_images=self._views)
+        config = loading.load_config(source) if isinstance(source, str | Path) else source.config
+        bits = loading.planned_bits(source, config, args.teacher_bits)
+        return AuxJob(Shape.of(config), bits=bits, views=self._views, extra_images=self._views)
 
     def make_aux_models(self, policy: PreTrainedModel, sampler: Sampler) -> dict[str, AuxModel]:
         is_ema, dtype = self.args.teacher_decay is not None, self.args.compute_dtype
         if self._source == "self":
             # An EMA takes steps that are too small for half precision.
             model = loading.frozen_copy(policy, torch.float32 if is_ema else dtype)
+            for own, theirs in zip(model.parameters(), policy.parameters(), strict=True):
+                own.data = own.data.float() if is_ema and theirs.requires_grad else own.data
         else:
-            model = loading.load_model(self._source, dtype).eval().requires_grad_(False)
-            loading.check_head(model)
+            model = loading.load_model(self._source, dtype, self.args.teacher_bits, self.args.device)
+            loading.check_head(model.eval().requires_grad_(False))
         # Neither model may meet an id that the other cannot take.
         excluded = {*sampler.excluded_ids, *vocabulary.excluded_ids(model, self._teacher_encoder.processor)}
         sampler.excluded_ids, for_teacher = (
@@ -120,7 +136,7 @@ class VZero(Method):
 
     def _teacher_forward(self, batch: Batch, micro_batch: MicroBatch) -> None:
         """Fills in the log-probs [views, B, T], and for the exact loss the positive view's states."""
-        scores = self.teacher.score(micro_batch.trees)
+        scores = self.teacher.score(micro_batch.trees, **self.args.workspace)
         micro_batch.store(scores.logprobs.movedim(0, 2), batch.notes.movedim(0, 2))
         if not self.has_ratio:
             micro_batch.store(scores.hidden, batch.scores["teacher_hidden"])

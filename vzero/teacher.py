@@ -35,11 +35,12 @@ class Teacher:
         return self.encoder.encode_branches(prompt, BEFORE_CROP, crops, AFTER_CROP)
 
     @torch.no_grad()
-    def score(self, trees: Sequence[Segment]) -> TeacherScores:
+    def score(self, trees: Sequence[Segment], workspace_bytes: int | None = None) -> TeacherScores:
         device, head = self.model.device, self.model.get_output_embeddings()
         token_ids, mask = (tensor.to(device) for tensor in completion_tokens(trees))
         hidden = replay(self.model, trees)
-        logprobs = linear_logprobs(hidden, head.weight, token_ids, mask, bias=head.bias, excluded_ids=self.excluded_ids)
+        options = {"bias": head.bias, "excluded_ids": self.excluded_ids, "workspace_bytes": workspace_bytes}
+        logprobs = linear_logprobs(hidden, head.weight, token_ids, mask, **options)
         # The leaves come group by group, and within a group view by view.
         sizes = [sum(len(view.children) for view in tree.children) for tree in trees]
         groups = torch.arange(len(mask), device=device).split(sizes)
@@ -50,7 +51,7 @@ class Teacher:
     def ema_update(self, student: PreTrainedModel, decay: float) -> None:
         for own, theirs in zip(self.model.parameters(), student.parameters(), strict=True):
             if theirs.requires_grad:
-                own.lerp_(theirs, 1 - decay)
+                own.lerp_(theirs.to(own.dtype), 1 - decay)
 
 
 def check_same_tokenizer(student: Any, teacher: Any) -> None:

@@ -18,7 +18,7 @@ class DecodingConfig(SamplerSettings):
     _: KW_ONLY
     max_completion_length: PositiveInt = option(256, "Decoding stops after this many tokens.")
     batch_size: PositiveInt | None = option(None, "Rows that are decoded at once: 16, or 256 with vLLM.")
-    vllm_memory: Share = option(0.8, "The share of the GPU's memory that vLLM takes.")
+    vllm_memory: Share | None = option(0.8, "The share of the GPU's memory that vLLM takes.")
 
     def check(self) -> None:
         super().check()

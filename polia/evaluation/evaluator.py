@@ -13,7 +13,7 @@ from ..models import loading
 from ..models.prompts import Prompt, PromptEncoder
 from ..replay.vision_cache import attach_vision_cache
 from ..rollout.reading import Rollout
-from ..rollout.sampler import Sampler
+from ..rollout.sampler import Sampler, default_batch_size
 from .config import DecodingConfig
 from .predictions import describe_output, describe_truth, score
 
@@ -24,7 +24,7 @@ _THREADS = 8
 
 class Evaluator:
     def __init__(self, sampler: Sampler, batch_size: int | None) -> None:
-        self.sampler, self.batch_size = sampler, batch_size or (256 if sampler.uses_vllm else 16)
+        self.sampler, self.batch_size = sampler, batch_size or default_batch_size(vllm=sampler.uses_vllm)
 
     def answer(self, rows: Sequence[Any], encode: Callable[[Any], Prompt | None] | None = None) -> Iterator[Rollout]:
         """In order, less the rows for which `encode` gives None. Each rollout holds its pixels, so keep none."""
@@ -63,16 +63,18 @@ class SavedModelEvaluator(Evaluator):
     def __init__(self, name: str | Path, config: PreTrainedConfig, encoder: PromptEncoder, job: DecodingConfig) -> None:
         self._name, self._job, self._loaded = name, job, False
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        super().__init__(Sampler(encoder, config, job, self._device), job.batch_size)
+        self._bits = loading.planned_bits(name, config, job.bits)
+        super().__init__(Sampler(encoder, config, job, self._device, quantized=bool(self._bits)), job.batch_size)
         if self.sampler.uses_vllm:
             job.refuse_changed("with vLLM, which runs the vision tower itself", "vision_cache_gb")
 
     def answer(self, rows: Sequence[Any], encode: Callable[[Any], Prompt | None] | None = None) -> Iterator[Rollout]:
         if rows and not self._loaded:
             half = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-            model = loading.load_model(self._name, torch.bfloat16 if half else torch.float32).requires_grad_(False)
+            dtype = torch.bfloat16 if half else torch.float32
+            model = loading.load_model(self._name, dtype, self._job.bits, self._device).requires_grad_(False)
             attach_vision_cache(model, self._job.vision_cache_gb)
-            self.sampler.attach(model if self.sampler.uses_vllm else model.to(self._device), model.dtype)
+            self.sampler.attach(model if self.sampler.uses_vllm or self._bits else model.to(self._device), model.dtype)
             self.sampler.sync_weights()
             self._loaded = True
         with out_of_memory_advice(lambda: "lower batch_size or max_pixels"):

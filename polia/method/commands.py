@@ -1,4 +1,4 @@
-"""`polia train` and `polia warmup`."""
+"""`polia train`, `polia warmup` and `polia plan`."""
 
 import logging
 import runpy
@@ -10,10 +10,11 @@ from ..data.options import Inputs
 from ..errors import PoliaError
 from ..scoring.judge_options import JudgeOptions
 from ..settings.parser import parse_settings
+from ..training import plan_command
 from .config import PoliaConfig
-from .polia import PoliaTrainer
-from .rewards import BUILT_IN_REWARDS, Reward
-from .warmup import WarmupConfig, WarmupTrainer
+from .polia import Polia, PoliaTrainer
+from .rewards import BUILT_IN_REWARDS, Reward, format_reward
+from .warmup import Warmup, WarmupConfig, WarmupTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,18 @@ def warmup(arguments: Sequence[str]) -> None:
     inputs, config = parse_settings("polia warmup", arguments, Inputs, WarmupConfig)
     WarmupTrainer(inputs.model, config, inputs.rows(), inputs.eval_rows()).train()
     logger.info("Warmed up. Continue with: polia train --model %s", config.output_dir)
+
+
+def plan(arguments: Sequence[str]) -> None:
+    """Of `polia train`, or with `warmup` as the first word, of that."""
+    if list(arguments[:1]) == ["warmup"]:
+        plan_command.main("polia", arguments[1:], Inputs, WarmupConfig, lambda _, args: Warmup(args))
+        return
+
+    def make(inputs: TrainInputs, args: PoliaConfig) -> Polia:
+        return Polia(args, [format_reward] * len(inputs.rewards))  # rewards take no GPU memory, so none is loaded
+
+    plan_command.main("polia", arguments, TrainInputs, PoliaConfig, make)
 
 
 def _find_reward(name: str) -> Reward:

@@ -18,6 +18,8 @@ from ..data.sources import RowSource
 from ..errors import PoliaError
 from ..models.adapters import adapters_off
 from ..models.loading import frozen_copy
+from ..planning.job import AuxJob
+from ..planning.shapes import Shape
 from ..report.samples import Group
 from ..rollout.sampler import Sampler
 from ..scoring.judge import Judge
@@ -41,6 +43,9 @@ class Polia(Method):
     def check_row(self, row: Row, sizes: list[Size]) -> None:
         if row.answer is None and self._rewards.needs_answers:
             raise PoliaError("missing field 'answer', which the answer reward needs")
+
+    def plan_aux(self, policy: Shape) -> AuxJob | None:
+        return None if not self.aux_phase else AuxJob() if self.args.lora_rank else AuxJob(policy, is_copy=True)
 
     def make_aux_models(self, policy: PreTrainedModel, sampler: Sampler) -> dict[str, AuxModel]:
         # With LoRA the reference is the policy, with its adapters off.
@@ -87,7 +92,7 @@ class PoliaTrainer(Trainer):
     """Trains a vision-language model with POLIA.
 
     Args:
-        model: a hub id, a folder, or a loaded image-text model, which is converted to fp32 in place.
+        model: a hub id, a folder, or a loaded image-text model, which is converted in place, by default to fp32.
         args: the settings.
         train_dataset: anything that `load_rows` takes.
         eval_dataset: likewise. By default a share of the training rows is held out.

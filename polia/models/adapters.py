@@ -18,6 +18,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from ..errors import PoliaError
 from .fingerprint import fingerprint
+from .quantization import bits_of
 from .sharding import full_tensor
 
 _NAME = "default"
@@ -28,11 +29,13 @@ _NOTES_FILE = "polia.json"
 
 def add_adapters(model: PreTrainedModel, rank: int, alpha: float, targets: Sequence[str] | None) -> None:
     """On each trained linear layer but the head, or on those whose names end in one of `targets`."""
-    head = model.get_output_embeddings()
+    head, is_quantized = model.get_output_embeddings(), bits_of(model.config)
     names = [
         name
         for name, module in model.named_modules()
-        if type(module) is nn.Linear and module is not head and module.weight.requires_grad
+        if isinstance(module, nn.Linear)
+        and module is not head
+        and (module.weight.requires_grad if type(module) is nn.Linear else is_quantized)
     ]
     if targets:
         chosen = {target: [name for name in names if f".{name}".endswith(f".{target}")] for target in targets}
@@ -43,13 +46,19 @@ def add_adapters(model: PreTrainedModel, rank: int, alpha: float, targets: Seque
     source = Path(model.config.name_or_path)
     model.base_fingerprint = fingerprint(model, torch.bfloat16)
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=names)
-    inject_adapter_in_model(config, model, _NAME)
+    if is_quantized:  # Trainer takes a quantised model only if its adapters came this way
+        model.add_adapter(config, _NAME)
+        config = model.peft_config[_NAME]
+    else:
+        inject_adapter_in_model(config, model, _NAME)
     config.base_model_name_or_path = (
         str(source.resolve()) if source.name and source.is_dir() else model.config.name_or_path
     )
     for module in model.modules():
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast would only undo that copy
+            for part in (module.lora_A, module.lora_B):
+                part.float()  # peft gives them the base's type, in which small steps are lost
 
 
 def has_adapters(model: nn.Module) -> bool:
@@ -83,6 +92,7 @@ def save_adapters(model: PreTrainedModel, state: Mapping[str, Tensor], folder: P
     weights = get_peft_model_state_dict(model, state, _NAME, save_embedding_layers=False)
     save_file({_PREFIX + name: value for name, value in weights.items()}, folder / SAFETENSORS_WEIGHTS_NAME)
     notes = {"prompt": getattr(model.config, "polia", {}), "base": model.base_fingerprint}
+    notes |= {"bits": bits} if (bits := bits_of(model.config)) else {}
     (folder / _NOTES_FILE).write_text(json.dumps(notes), encoding="utf-8")
 
 
@@ -111,14 +121,19 @@ def saved_notes(name: str | Path) -> dict[str, Any] | None:
     return None if path is None else json.loads(Path(path).read_text(encoding="utf-8"))
 
 
-def merge_into(base: PreTrainedModel, name: str | Path) -> PreTrainedModel:
+def load_onto(base: PreTrainedModel, name: str | Path, *, dequantize: bool) -> PreTrainedModel:
+    """Merges the adapter, unless the base stays quantised: rounding the sum again would lose the update."""
     notes = saved_notes(name)
-    # fp16 has rounded the weights in another way than the fingerprint does.
-    if notes and base.dtype != torch.float16 and notes["base"] != fingerprint(base, torch.bfloat16):
+    # fp16 rounds the weights in another way than the fingerprint does, and so do other bits than training had.
+    is_comparable = notes and base.dtype != torch.float16 and notes.get("bits") == bits_of(base.config)
+    if notes and is_comparable and notes["base"] != fingerprint(base, torch.bfloat16):
         raise PoliaError(
             f"{name} was trained on other weights than those in {base.name_or_path}; name the right ones as "
             "base_model_name_or_path in its adapter_config.json"
         )
+    if dequantize and bits_of(base.config):
+        base = base.dequantize(base.dtype)
+        base.is_loaded_in_4bit = base.is_loaded_in_8bit = False  # peft reads these
     adapted = PeftModel.from_pretrained(base, str(name), torch_device="cpu")
     # Only this call tells what did not load.
     renamed = getattr(base, "_checkpoint_conversion_mapping", {})
@@ -127,6 +142,8 @@ def merge_into(base: PreTrainedModel, name: str | Path) -> PreTrainedModel:
         raise PoliaError(
             f"{name} does not fit {base.name_or_path}: {len(unmatched)} keys differ, the first being {unmatched[0]}"
         )
+    if bits_of(base.config):
+        return base
     merged = adapted.merge_and_unload()
     vars(merged).pop("peft_config", None)
     return merged.requires_grad_()

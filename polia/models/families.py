@@ -31,10 +31,21 @@ def _limit_tiles(image_processor: Any, min_pixels: int | None, max_pixels: int) 
     image_processor.do_image_splitting = tiles_per_side > 1
 
 
+def _patches_in_area(vision: Any, max_pixels: int) -> int:
+    return max_pixels // vision.patch_size**2
+
+
+def _patches_in_tiles(vision: Any, max_pixels: int) -> int:
+    tiles = max(1, math.isqrt(max_pixels) // vision.image_size) ** 2
+    return (tiles + (tiles > 1)) * (vision.image_size // vision.patch_size) ** 2  # a split image is shown whole too
+
+
 @dataclass(frozen=True)
 class Family:
     box_frame: BoxFrame | None = None
     limit_pixels: Callable[[Any, int | None, int], None] | None = None
+    # Of one image, from the tower's config and max_pixels.
+    most_patches: Callable[[Any, int], int] | None = None
     # Set only where a test shows that a packed sequence gives plain replay's gradients.
     packs: bool = False
     # Positions have three axes (time, height, width) rather than one.
@@ -51,11 +62,13 @@ class Family:
     patches: tuple[Callable[[PreTrainedModel], None], ...] = (route_attention, speed_up_layers)
 
 
-_QWEN = Family("thousandths", _limit_patches)
+_QWEN = Family("thousandths", _limit_patches, _patches_in_area)
 _TESTED_QWEN = replace(_QWEN, in_vllm=True, vision_outputs=("pooler_output", "deepstack_features"))
 _PACKED_QWEN = replace(_TESTED_QWEN, packs=True, grid_positions=True)
 # SmolVLM has no frame of its own; this is the one that a warm start teaches it.
-_SMOLVLM = Family("thousandths", _limit_tiles, packs=True, image_axis=1, vision_outputs=("last_hidden_state",))
+_SMOLVLM = Family(
+    "thousandths", _limit_tiles, _patches_in_tiles, packs=True, image_axis=1, vision_outputs=("last_hidden_state",)
+)
 # By the config's model_type.
 FAMILIES = {
     "qwen2_vl": _TESTED_QWEN,

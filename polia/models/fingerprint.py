@@ -14,7 +14,9 @@ _MODEL_FILES = ("*.safetensors", "*model*.bin", "*config.json", "chat_template.*
 
 def fingerprint(model: nn.Module, precision: torch.dtype = torch.float32) -> str:
     """Of a model that is not sharded. It reads only the start of each weight."""
-    starts = [weight.detach().flatten()[:_SAMPLED_PER_WEIGHT].to(precision).float() for weight in model.parameters()]
+    # Of a 4-bit weight, its blocks' scales, which no device rounds in a way of its own.
+    weights = (getattr(getattr(weight, "quant_state", None), "absmax", weight) for weight in model.parameters())
+    starts = [weight.detach().flatten()[:_SAMPLED_PER_WEIGHT].to(precision).float() for weight in weights]
     return hashlib.sha256(torch.cat(starts).cpu().numpy().tobytes()).hexdigest()
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, scaled_dot_product_attention
 from transformers import PreTrainedModel
 
+from polia_kernels.fast_paths import FastPath, noise, with_gradients
 from polia_kernels.flash_attention import Lengths, can_flash, flash
 
 # By class: the name of its epsilon, and what it adds to its weight.
@@ -53,15 +54,32 @@ def _applies_to(inputs: Tensor) -> bool:
 
 def _normalize(layer: Any, inputs: Tensor, *gate: Tensor) -> Tensor:
     """One kernel for eight, and a half-precision result: each projection that reads it would round it anyway."""
-    if not _applies_to(inputs):
-        return type(layer).forward(layer, inputs, *gate)
+    dtype = torch.get_autocast_dtype(inputs.device.type)
+    if _applies_to(inputs) and TRITON_NORM.is_on(inputs.device, type(layer), inputs.shape[-1], inputs.dtype, dtype):
+        return _fused_norm(layer, dtype, inputs, *gate)
+    return type(layer).forward(layer, inputs, *gate)
+
+
+def _fused_norm(layer: Any, dtype: torch.dtype, inputs: Tensor, gate: Tensor | None = None) -> Tensor:
     from polia_kernels.rms_norm import rms_norm
 
     eps_name, offset = _NORMS[type(layer).__name__]
-    dtype = torch.get_autocast_dtype(inputs.device.type)
-    return rms_norm(
-        inputs, layer.weight, gate[0] if gate else None, eps=getattr(layer, eps_name), offset=offset, dtype=dtype
-    )
+    return rms_norm(inputs, layer.weight, gate, eps=getattr(layer, eps_name), offset=offset, dtype=dtype)
+
+
+def _norm_agrees(device: torch.device, kind: type, size: int, input_dtype: torch.dtype, dtype: torch.dtype) -> bool:
+    layer = kind(size).to(device)
+    weight, *inputs = noise(device, input_dtype, (size,), *[(37, size)] * (1 + kind.__name__.endswith("Gated")))
+    layer.weight.data = weight.detach()
+
+    def compute() -> list[Tensor]:
+        output = _fused_norm(layer, dtype, *inputs) if TRITON_NORM.is_on(device) else layer(*inputs)
+        return with_gradients(output, [*inputs, layer.weight])
+
+    return TRITON_NORM.matches_twin(compute)
+
+
+TRITON_NORM = FastPath("the Triton norm", _norm_agrees)
 
 
 def _embed_patches(layer: nn.Conv3d, patches: Tensor) -> Tensor:
@@ -77,7 +95,8 @@ def _attend_within_windows(
     """One kernel for all windows. With SDPA, a Qwen tower waits for the GPU in each layer and then loops over them."""
     if _applies_to(patches) and not layer.attention_dropout:
         query, key, value = layer.qkv(patches).unflatten(1, (3, layer.num_heads, -1)).unbind(1)
-        if can_flash(*[value.transpose(0, 1)[None]] * 3):
+        suited = can_flash(*[value.transpose(0, 1)[None]] * 3)
+        if suited and WINDOW_FLASH.is_on(value.device, value.shape[2], value.dtype):
             rotate = import_module(type(layer).__module__).apply_rotary_pos_emb_vision
             query, key = rotate(query, key, *position_embeddings)
             windows = _windows(cu_seqlens)
@@ -89,3 +108,21 @@ def _attend_within_windows(
 def _windows(bounds: Tensor) -> Lengths:
     """Cached by the tensor's identity, since reading it waits for the GPU. A tower has at most two for all layers."""
     return Lengths(bounds.int(), int(bounds.diff().max()))
+
+
+def _windows_agree(device: torch.device, head_dim: int, dtype: torch.dtype) -> bool:
+    lengths = [64, 4, 150]
+    operands, windows = noise(device, dtype, *[(sum(lengths), 2, head_dim)] * 3), Lengths.of(lengths, device)
+
+    def compute() -> list[Tensor]:
+        if WINDOW_FLASH.is_on(device):
+            query, key, value = operands
+            return with_gradients(flash(query, key, value, windows, windows, None, causal=False), operands)
+        parts = zip(*(x.float().transpose(0, 1).split(lengths, dim=1) for x in operands), strict=True)
+        outputs = torch.cat([scaled_dot_product_attention(*part) for part in parts], dim=1)
+        return with_gradients(outputs.transpose(0, 1), operands)
+
+    return WINDOW_FLASH.matches_twin(compute)
+
+
+WINDOW_FLASH = FastPath("FlashAttention in the vision tower", _windows_agree)

@@ -13,10 +13,12 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedModel
 
 from ..errors import PoliaError
-from . import adapters
+from . import adapters, quantization
 from .families import can_pack, family_of
 from .fingerprint import files_digest
 from .sharding import run_gathered
+
+_HOST = torch.device("cpu")
 
 
 @contextmanager
@@ -48,12 +50,12 @@ def base_model_of(name: str | Path) -> str | None:
     return base
 
 
-def _load_config(name: str | Path) -> Any:
+def load_config(name: str | Path) -> Any:
     base = base_model_of(name)
     with _loading(name) as path:
         if base is None:
             return AutoConfig.from_pretrained(path)
-        config = _load_config(base)
+        config = load_config(base)
         # An adapter from another tool has neither prompt settings nor a processor, and takes its base's.
         if notes := adapters.saved_notes(path):
             config.polia, config.name_or_path = notes["prompt"], path
@@ -62,12 +64,12 @@ def _load_config(name: str | Path) -> Any:
 
 def saved_prompt(folder: Path) -> dict[str, Any]:
     notes = adapters.saved_notes(folder)
-    return notes["prompt"] if notes else getattr(_load_config(folder), "polia", {})
+    return notes["prompt"] if notes else getattr(load_config(folder), "polia", {})
 
 
 def config_and_processor(model: str | Path | PreTrainedModel, processor: Any = None) -> tuple[Any, Any]:
     """All that is needed to check data, without loading any weights."""
-    config = _load_config(model) if isinstance(model, str | Path) else model.config
+    config = load_config(model) if isinstance(model, str | Path) else model.config
     if processor is not None:
         return config, processor
     if not config.name_or_path:
@@ -90,22 +92,42 @@ def weights_digest(name: str | Path) -> str:
     return files_digest(name) + (f" on {weights_digest(base)}" if base else "")
 
 
-def load_model(name: str | Path | PreTrainedModel, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    """With its family's patches. An adapter is merged into its base model. A loaded model keeps its dtype."""
+def planned_bits(name: str | Path | PreTrainedModel, config: Any, bits: int | None = None) -> int | None:
+    """What `load_model` will give. An adapter that was trained on quantised weights gets those again."""
+    notes = isinstance(name, str | Path) and base_model_of(name) and adapters.saved_notes(Path(name).expanduser())
+    return bits or quantization.bits_of(config) or (notes or {}).get("bits")
+
+
+def load_model(
+    name: str | Path | PreTrainedModel,
+    dtype: torch.dtype = torch.float32,
+    bits: int | None = None,
+    device: torch.device = _HOST,
+    *,
+    dequantize: bool = False,
+) -> PreTrainedModel:
+    """With its family's patches. A loaded model keeps its dtype, and only a quantised one is put on `device`.
+
+    An adapter is merged into its base model. On a quantised base it stays apart, unless that is to `dequantize`.
+    """
     if not isinstance(name, str | Path):
         check_head(name)
+        if bits not in (None, quantization.bits_of(name.config)):
+            raise PoliaError(f"a model is quantised to {bits} bits as it loads, so pass its folder or hub id")
         return patch_model(name)
-    base = base_model_of(name)
+    base, config = base_model_of(name), load_config(name)
     with _loading(name) as path:
         if base is None:
+            options = {"dtype": dtype} | quantization.loading_options(config, bits, device)
             model, found = AutoModelForImageTextToText.from_pretrained(
-                path, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+                path, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
             # transformers would fill these with random numbers.
             if lacking := sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]):
                 raise PoliaError(f"{name} lacks {lacking[0]}, or has it in another shape ({len(lacking)} in all)")
-            return patch_model(model)
-        model, config = adapters.merge_into(load_model(base, dtype), path), _load_config(path)
+            return patch_model(quantization.store_in(model, dtype) if "device_map" in options else model)
+        model = load_model(base, dtype, planned_bits(name, config, bits), device)
+        model = adapters.load_onto(model, path, dequantize=dequantize)
     model.config.polia, model.config.name_or_path = getattr(config, "polia", {}), config.name_or_path
     return model
 
@@ -116,11 +138,12 @@ def patch_model(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
-def prepare_for_training(model: PreTrainedModel, *, freeze_vision: bool) -> None:
+def prepare_for_training(model: PreTrainedModel, dtype: torch.dtype = torch.float32, *, freeze_vision: bool) -> None:
     if adapters.has_adapters(model):
         raise PoliaError("the model already has adapters; pass it without them, and set lora_rank")
-    # At these learning rates most updates are smaller than a bf16 weight can record.
-    model.float()
+    quantization.store_in(model, dtype)
+    if dtype == torch.float32 and not quantization.bits_of(model.config):
+        model.float()  # its buffers too
     # With dropout, the policy that is trained would not be the one that was sampled.
     for module in model.modules():
         if isinstance(module, nn.Dropout):
@@ -170,5 +193,5 @@ def narrow_frozen_layers(model: PreTrainedModel, compute_dtype: torch.dtype) -> 
     """Stores frozen linear layers in `compute_dtype`, to which autocast would round them anyway."""
     embedding = model.get_input_embeddings().weight
     for module in model.modules():
-        if isinstance(module, nn.Linear) and module.weight is not embedding and not module.weight.requires_grad:
+        if type(module) is nn.Linear and module.weight is not embedding and not module.weight.requires_grad:
             module.to(compute_dtype)

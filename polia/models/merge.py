@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> None:
     refuse_used_folder(options.output_dir)
     processor, model = (
         config_and_processor(options.model)[1],
-        load_model(options.model).to(getattr(torch, options.dtype)),
+        load_model(options.model, dequantize=True).to(getattr(torch, options.dtype)),
     )
     with staged(options.output_dir, MODEL_MARKERS) as draft:
         write_weights(model, gather_weights(model, keep=True), draft, Source.of(options.model))

@@ -167,12 +167,11 @@ class PromptEncoder:
         images = sum(self._image_tokens(size) - opening for size in [*sizes, *(branch[1:2] if branch else ())])
         return len(self.vocabulary.encode(text)) + opening + images
 
-    def check_length(
-        self, row: Row, sizes: list[Size], limit: int, branch: tuple[str, Size, str] | None = None
-    ) -> None:
+    def check_length(self, row: Row, sizes: list[Size], limit: int, branch: tuple[str, Size, str] | None = None) -> int:
         if (length := self.length(row, sizes, branch)) > limit:
             owner = "the teacher's" if branch else "the"
             raise PoliaError(f"{owner} prompt has {length} tokens, more than max_prompt_length ({limit})")
+        return length
 
     def _image_tokens(self, size: Size) -> int:
         """Real data has a new size in almost every row, and the processor is too slow to run on each."""

@@ -36,7 +36,7 @@ class Source(NamedTuple):
     def complete_config(self, folder: Path) -> None:
         """transformers 5 renames the rotary settings, and 4 would take its defaults in their place."""
         saved = json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8"))
-        _fill(saved, self.config)
+        _fill(saved, {key: value for key, value in self.config.items() if key != "quantization_config"})
         if "text_config" not in self.config:  # it was flat, but transformers 4 reads the nested one if there is one
             rotary = {key: value for key, value in self.config.items() if key in ("rope_theta", "rope_scaling")}
             _fill(saved.get("text_config", {}), rotary)

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from polia_kernels.fast_paths import FastPath, noise, with_gradients
 from polia_kernels.flash_attention import Lengths, can_flash, flash, tokens_first
 
 from ..errors import PoliaError
@@ -50,7 +52,28 @@ class TreeAttention:
         return MaskedTreeAttention(self._placements, self._device)
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
-        return (self._flash if can_flash(query, key, value) else self._masked)(layer, query, key, value, scaling)
+        case = query.shape[1] // key.shape[1], key.shape[3], key.dtype
+        is_fast = can_flash(query, key, value) and TREE_FLASH.is_on(key.device, *case)
+        return (self._flash if is_fast else self._masked)(layer, query, key, value, scaling)
+
+
+def _flash_agrees(device: torch.device, gqa_group: int, head_dim: int, dtype: torch.dtype) -> bool:
+    prompt, view = range(150), range(150, 170)
+    placements = [Placement(prompt, ()), Placement(view, (prompt,))]
+    placements += [Placement(own, (prompt, view)) for own in (range(170, 171), range(171, 300))]
+    query, key, value = operands = noise(device, dtype, *((1, n, 300, head_dim) for n in (2 * gqa_group, 2, 2)))
+    layer = nn.Module()
+    vars(layer).update(num_key_value_groups=gqa_group, is_causal=True)
+
+    def compute() -> list[Tensor]:
+        kind = FlashTreeAttention if TREE_FLASH.is_on(device) else MaskedTreeAttention
+        with sdpa_kernel(SDPBackend.MATH):
+            return with_gradients(kind(placements, device)(layer, query, key, value, None), operands)
+
+    return TREE_FLASH.matches_twin(compute)
+
+
+TREE_FLASH = FastPath("FlashAttention over the tree", _flash_agrees)
 
 
 class FlashTreeAttention:

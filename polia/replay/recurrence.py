@@ -4,9 +4,11 @@ These layers ignore any mask: each carries a short convolution window and a recu
 So each segment is run from a copy of what its parent left behind.
 """
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Sequence
 from functools import cache, cached_property
 from importlib import import_module
+from importlib.util import find_spec
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ from torch.nn.functional import conv1d
 from torch.nn.utils.rnn import pad_sequence
 from transformers.activations import ACT2FN
 
+from polia_kernels.fast_paths import FastPath, noise, with_gradients
+
 from .layout import Placement, by_size, gather_rows
 
 
@@ -24,26 +28,51 @@ class RecurrentState(NamedTuple):
     state: Tensor  # [n, heads, key size, value size], fp32
 
 
-@cache
-def _fused_convolution() -> Callable[..., tuple[Tensor, None]] | None:
-    try:
-        return import_module("fla.modules.causal_conv1d").causal_conv1d
-    except ImportError:
-        return None
-
-
-def _convolve(layer: Any, window: Tensor, length: int) -> Tensor:
+def _convolve(layer: Any, window: Tensor, length: int, *, fused: bool) -> Tensor:
     """The convolution and its activation: [n, kernel - 1 + length, C] -> [n, length, C]."""
     weight, bias = layer.conv1d.weight, layer.conv1d.bias
-    if window.is_cuda and length > 1 and layer.activation == "silu" and (fused := _fused_convolution()):
-        return fused(window, weight.squeeze(1), bias, activation="silu")[0][:, -length:]
+    if fused and length > 1 and layer.activation == "silu":
+        convolve = import_module("fla.modules.causal_conv1d").causal_conv1d
+        return convolve(window, weight.squeeze(1), bias, activation="silu")[0][:, -length:]
     return ACT2FN[layer.activation](conv1d(window.transpose(1, 2), weight, bias, groups=len(weight))).transpose(1, 2)
+
+
+@cache
+def has_fused_kernels() -> bool:
+    return find_spec("fla") is not None
+
+
+@cache
+def _in_pytorch(rule: Any) -> Any:
+    """The function that transformers has wrapped, and then the `kernels` package, if installed, in a module."""
+    return inspect.unwrap(inspect.getclosurevars(rule.forward).nonlocals["func"] if hasattr(rule, "forward") else rule)
+
+
+def _kernels_agree(
+    device: torch.device, layer: Any, _: int, dtype: torch.dtype, one_token: bool, with_gradient: bool
+) -> bool:
+    length, heads, channels = 1 if one_token else 70, layer.num_v_heads, layer.conv_dim
+    conv_inputs, mixed = noise(device, dtype, (2, layer.conv_kernel_size - 1, channels), (2, length, channels))
+    state, gates = noise(device, torch.float32, (2, heads, layer.head_k_dim, layer.head_v_dim), (2, 2, length, heads))
+
+    def compute() -> list[Tensor]:
+        start, (decay, beta) = RecurrentState(conv_inputs, state), gates.sigmoid()
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32), torch.set_grad_enabled(with_gradient):
+            outputs, left = continue_from(start, layer, mixed, -decay / 8, beta.to(dtype))
+        return [left.state, *(with_gradients(outputs, [mixed, state, gates]) if with_gradient else [outputs])]
+
+    return LINEAR_ATTENTION.matches_twin(compute, tolerance=0.05)  # both sides round between their GEMMs
+
+
+LINEAR_ATTENTION = FastPath("flash-linear-attention", _kernels_agree)
 
 
 def continue_from(
     start: RecurrentState, layer: Any, mixed: Tensor, decay: Tensor, beta: Tensor, lengths: Tensor | None = None
 ) -> tuple[Tensor, RecurrentState]:
     """Runs n sequences [n, T, *] on from their state. Past its length, a sequence's decay and beta must be 0."""
+    case = layer.conv_dim, mixed.dtype, mixed.shape[1] == 1, torch.is_grad_enabled()
+    fused = has_fused_kernels() and LINEAR_ATTENTION.is_on(mixed.device, layer, *case)
     window = torch.cat([start.conv_inputs, mixed], dim=1)
     history, length = start.conv_inputs.shape[1], mixed.shape[1]
     if lengths is None:
@@ -51,7 +80,7 @@ def continue_from(
     else:
         last = lengths[:, None] + torch.arange(history, device=lengths.device)
         conv_inputs = window.take_along_dim(last[..., None], dim=1)
-    parts = _convolve(layer, window, length).split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
+    parts = _convolve(layer, window, length, fused=fused).split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
     gqa_group = layer.num_v_heads // layer.num_k_heads
     query, key = (part.unflatten(-1, (-1, layer.head_k_dim)).repeat_interleave(gqa_group, dim=2) for part in parts[:2])
 
@@ -59,7 +88,7 @@ def continue_from(
     rules = import_module(type(layer).__module__)
     one_step = length == 1 and not torch.is_grad_enabled()
     rule = rules.torch_recurrent_gated_delta_rule if one_step else rules.torch_chunk_gated_delta_rule
-    outputs, state = rule(
+    outputs, state = (_in_pytorch(rule) if has_fused_kernels() and not fused else rule)(
         *(query, key, parts[2].unflatten(-1, (-1, layer.head_v_dim))),
         g=decay,
         beta=beta,

@@ -14,11 +14,13 @@ from ..errors import PoliaError
 from ..models import vocabulary
 from ..models.families import family_of
 from ..models.prompts import Prompt, PromptEncoder, PromptSettings
+from ..models.quantization import bits_of
+from ..planning.peaks import PREFILL_TOKENS, Engine
 from ..settings import option
 from .interface import RolloutBackend, Sampling
 from .reading import Rollout, read_rollout
 from .transformers_backend import TransformersRollout
-from .vllm_backend import EngineSettings, VllmRollout
+from .vllm_backend import EngineMemory, EngineSettings, VllmRollout
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +35,36 @@ class SamplerSettings(PromptSettings):
     max_completion_length: PositiveInt = option(512, "Sampling stops after this many tokens.")
     skip_bad_rows: bool = option(False, "Skip and count bad rows instead of stopping at the first.")
     rollout: Literal["auto", "vllm", "transformers"] = option("auto", "By default vLLM, if it and a GPU are present.")
-    vllm_memory: Share = option(0.3, "The share of the GPU's memory that vLLM takes while it samples.")
+    vllm_memory: Share | None = option(None, "The share of the GPU's memory that vLLM takes. By default what it needs.")
+    load_in_4bit: bool = option(False, "Quantise the decoder's layers to 4 bits. Training then needs lora_rank.")
     vision_cache_gb: Annotated[float, Field(ge=0)] = option(4.0, "Host memory for a frozen vision tower's outputs.")
+
+    @property
+    def bits(self) -> int | None:
+        return 4 if self.load_in_4bit else None
+
+    @property
+    def token_budget(self) -> int:
+        """Of one forward."""
+        return PREFILL_TOKENS
 
     @property
     def distributed(self) -> bool:
         return False
+
+
+def wants_vllm(settings: SamplerSettings, config: PreTrainedConfig, *, on_gpu: bool, quantized: bool = False) -> bool:
+    if quantized or settings.bits or bits_of(config):
+        if settings.rollout == "vllm":
+            raise PoliaError("vLLM cannot take quantised weights from polia; leave rollout unset")
+        return False
+    suits = on_gpu and family_of(config).in_vllm and find_spec("vllm") is not None
+    return settings.rollout == "vllm" or (settings.rollout == "auto" and suits)
+
+
+def default_batch_size(*, vllm: bool) -> int:
+    """Of prompts that are answered once each."""
+    return 256 if vllm else 16
 
 
 class Sampler:
@@ -47,27 +73,42 @@ class Sampler:
     backend: RolloutBackend
 
     def __init__(
-        self, encoder: PromptEncoder, config: PreTrainedConfig, settings: SamplerSettings, device: torch.device
+        self,
+        encoder: PromptEncoder,
+        config: PreTrainedConfig,
+        settings: SamplerSettings,
+        device: torch.device,
+        *,
+        quantized: bool = False,
     ) -> None:
         self.encoder, self._settings, self._device = encoder, settings, device
-        installed = find_spec("vllm") is not None
-        if settings.rollout == "vllm" and not installed:
+        self.uses_vllm = wants_vllm(settings, config, on_gpu=device.type == "cuda", quantized=quantized)
+        if self.uses_vllm and find_spec("vllm") is None:
             raise PoliaError('rollout is vllm, which is not installed: pip install -e ".[vllm]"')
-        fits = installed and device.type == "cuda" and family_of(config).in_vllm
-        self.uses_vllm = settings.rollout == "vllm" or (settings.rollout == "auto" and fits)
-        logger.info("Rollout back end: %s.", "vllm" if self.uses_vllm else "transformers")
         if not self.uses_vllm:
             settings.refuse_changed("without vLLM", "vllm_memory")
+        self._memory = EngineMemory(settings.vllm_memory, max_num_seqs=default_batch_size(vllm=True))
+
+    def follow(self, engine: Engine | None, *, sleeps: bool) -> None:
+        """Takes up a memory plan, in which there may be no room for an engine."""
+        self.uses_vllm = engine is not None
+        if engine:
+            share, total = self._settings.vllm_memory, torch.cuda.get_device_properties(self._device).total_memory
+            kv_cache_bytes = None if share else engine.kv_cache_bytes
+            self._memory = EngineMemory(
+                share or engine.total_bytes / total, engine.max_num_seqs, kv_cache_bytes, sleeps
+            )
 
     def attach(self, model: PreTrainedModel, dtype: torch.dtype, seed: int = 0, *, shard: bool = False) -> None:
         """`dtype` is the compute type. With `shard`, the model is about to be sharded."""
         settings, processor = self._settings, self.encoder.processor
+        logger.info("Rollout back end: %s.", "vllm" if self.uses_vllm else "transformers")
         self.stop_ids = vocabulary.stop_ids(model, processor.tokenizer)
         self.excluded_ids = vocabulary.excluded_ids(model, processor)
         self._dtype, self._casts = dtype, model.get_input_embeddings().weight.dtype != dtype
         if self.uses_vllm:
             length = settings.max_prompt_length + settings.max_completion_length
-            engine = EngineSettings(self._device, dtype, length, settings.vllm_memory, seed, settings.distributed)
+            engine = EngineSettings(self._device, dtype, length, self._memory, seed, settings.distributed)
             self.backend = VllmRollout(model, self.encoder, engine)
         else:
             self.backend = TransformersRollout(model, (self._device, dtype) if shard else None)

@@ -21,6 +21,7 @@ from transformers import PreTrainedModel
 from ..errors import DivergedError, PoliaError
 from ..models.adapters import merged_weights
 from ..models.prompts import Prompt, PromptEncoder
+from ..planning.peaks import VLLM_BATCH_TOKENS
 from .interface import Completion, Sampling
 
 logger = logging.getLogger(__name__)
@@ -30,11 +31,20 @@ _CPU_CACHE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
+class EngineMemory:
+    share: float | None  # of the GPU, while the engine is awake
+    # vLLM's default of 1,024 leaves no room for that many of Qwen3.5's recurrent states.
+    max_num_seqs: int = 256
+    kv_cache_bytes: int | None = None  # by default what the share leaves
+    sleeps: bool = True
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     device: torch.device
     dtype: torch.dtype
     max_length: int  # of a prompt and its completion
-    memory_share: float  # of the GPU, while the engine is awake
+    memory: EngineMemory
     seed: int = 0
     distributed: bool = False  # the process is a rank that torchrun or accelerate started
 
@@ -47,12 +57,12 @@ class VllmRollout:
 
     def __init__(self, model: PreTrainedModel, encoder: PromptEncoder, settings: EngineSettings) -> None:
         self._model, self._encoder, self._settings = model, encoder, settings
-        self._sleeps = settings.device.type == "cuda"
+        self._sleeps = settings.device.type == "cuda" and settings.memory.sleeps
         self._engine: Any = None
         self._asleep = False
 
     def sync_weights(self) -> None:
-        if self._sleeps:
+        if self._sleeps or self._engine is None:
             torch.cuda.empty_cache()  # the engine cannot use what the trainer's allocator holds
         if self._engine is None:
             with _global_state_kept(self._settings.device):
@@ -92,7 +102,12 @@ class VllmRollout:
 
         logger.info("Starting vLLM.")
         settings, config = self._settings, self._model.config
-        on_gpu = {"enable_sleep_mode": True, "gpu_memory_utilization": settings.memory_share}
+        on_gpu = {
+            "enable_sleep_mode": self._sleeps,
+            "gpu_memory_utilization": settings.memory.share,
+            "kv_cache_memory_bytes": settings.memory.kv_cache_bytes,
+            "max_num_batched_tokens": max(VLLM_BATCH_TOKENS, settings.memory.max_num_seqs),
+        }
         # On a CPU, a seeded request fails when its prefill is cut in two, so the batch is large.
         on_cpu = {"enforce_eager": True, "max_num_batched_tokens": 32_768, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         try:
@@ -111,7 +126,8 @@ class VllmRollout:
                 logprobs_mode="processed_logprobs",  # the default ignores temperature
                 generation_config="vllm",
                 seed=settings.seed,
-                **(on_gpu if self._sleeps else on_cpu),
+                max_num_seqs=settings.memory.max_num_seqs,
+                **(on_gpu if settings.device.type == "cuda" else on_cpu),
             )
         except (AssertionError, ValueError) as error:
             raise PoliaError(
@@ -190,10 +206,12 @@ def _describe_model(model: PreTrainedModel, processor: Any) -> Path:
 
 @contextmanager
 def _global_state_kept(device: torch.device) -> Iterator[None]:
-    """An engine's start seeds every global generator, and sets the precision of fp32 products."""
+    """An engine's start seeds every global generator, and sets the precision of fp32 products and torch's threads."""
+    threads = torch.get_num_threads()
     python, numpy, precision = random.getstate(), np.random.get_state(), torch.backends.cuda.matmul.fp32_precision
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield
+    torch.set_num_threads(threads)
     random.setstate(python)
     np.random.set_state(numpy)
     if precision == "tf32":

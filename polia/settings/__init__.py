@@ -17,6 +17,11 @@ def option(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
+def switch(description: str) -> Any:
+    """On, off or unset. Its flag alone turns it on."""
+    return field(default=None, metadata={"help": description, "nargs": "?", "const": True})
+
+
 @dataclass
 class Settings:
     """Checks each field that a subclass declares against its annotation. `check` adds the rules between fields."""
@@ -28,10 +33,12 @@ class Settings:
         for name, hint in _declared(cast(Any, type(self))).items():
             setattr(self, name, checked(name, getattr(self, name), hint))
 
+    def changed(self, *names: str) -> list[str]:
+        return [x.name for x in fields(self) if x.name in names and getattr(self, x.name) != x.default]
+
     def refuse_changed(self, reason: str, *names: str) -> None:
-        for setting in fields(self):
-            if setting.name in names and getattr(self, setting.name) != setting.default:
-                raise PoliaError(f"{setting.name} has no effect {reason}")
+        for name in self.changed(*names):
+            raise PoliaError(f"{name} has no effect {reason}")
 
 
 def checked(name: str, value: Any, hint: Any) -> Any:

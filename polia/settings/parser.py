@@ -20,12 +20,14 @@ class _Parser(HfArgumentParser):
         raise PoliaError(message)
 
 
-def parse_settings(command: str, arguments: Sequence[str], inputs: type, config: type) -> tuple[Any, Any]:
+def parse_settings(
+    command: str, arguments: Sequence[str], inputs: type, config: type, *, writes: bool = True
+) -> tuple[Any, Any]:
     """A flag overrides the recipe. Both are read by the flag's type, so `2e-6` means the same in each."""
     parser = _Parser(
         [inputs, config],
         prog=command,
-        usage="%(prog)s [--recipe FILE] --model MODEL --data FILE --output_dir FOLDER [options]",
+        usage=f"%(prog)s [--recipe FILE] --model MODEL {'--data FILE --output_dir FOLDER ' * writes}[options]",
         epilog="The options of transformers.TrainingArguments, such as --max_steps and --seed, are flags too."
         if issubclass(config, TrainingArguments)
         else None,
@@ -36,7 +38,7 @@ def parse_settings(command: str, arguments: Sequence[str], inputs: type, config:
     inherited = {setting.name for setting in fields(TrainingArguments)} - own
     for action in parser._actions:
         if action.dest == "output_dir":
-            action.required, action.help = True, "The folder for the results."
+            action.required, action.help = writes, "The folder for the results." if writes else "Not used."
         elif action.dest in inherited:
             action.help = argparse.SUPPRESS
 
@@ -59,7 +61,7 @@ def parse_settings(command: str, arguments: Sequence[str], inputs: type, config:
         raise PoliaError(str(error)) from None
     if unknown:
         raise PoliaError(f"unknown option {unknown[0]}{suggestion(unknown[0].lstrip('-'), names)}")
-    if isinstance(settings[1], TrainingArguments):
+    if writes and isinstance(settings[1], TrainingArguments):
         _check_outputs(settings[1])
     return settings[0], settings[1]
 

@@ -61,13 +61,13 @@ class Batch:
         live = [[ids if wanted is None or wanted[next(index)] else () for ids in group] for group in self.completions]
         prompts = prompts or [group[0].prompt.segment for group in self.groups]
         # Plain replay runs the layers once per prompt, and sharded ranks must run them equally often.
-        one_prompt = self.args.shard and not can_pack(model.config)
+        one_prompt = bool(self.args.shard) and not can_pack(model.config)
         return split_micro_batches(prompts, live, views * self.args.token_budget, one_prompt=one_prompt)
 
     def head_arguments(self, model: PreTrainedModel, micro_batch: MicroBatch) -> dict[str, Any]:
         lm_head = model.get_output_embeddings()
         tokens = {"token_ids": micro_batch.select(self.token_ids), "mask": micro_batch.select(self.mask)}
-        return {"weight": lm_head.weight, "bias": lm_head.bias, **tokens, **self.distribution}
+        return {"weight": lm_head.weight, "bias": lm_head.bias, **tokens, **self.distribution} | self.args.workspace
 
 
 def run_frozen(args: TrainingConfig, model: PreTrainedModel, jobs: list[Callable[[], None]], views: int = 1) -> None:

@@ -26,6 +26,7 @@ from ..models.sharding import full_tensor, is_sharded, placed_like
 from ..models.source import Source
 from ..models.storage import gather_weights, restore_weights, write_weights
 from .method import AuxModel
+from .offload import load_in_parts
 from .record import RunRecord
 
 _AUX_MODELS_FILE = "companions.json"
@@ -201,7 +202,7 @@ class Checkpointer:
             return [[len(group["params"]), *(group.get(name) for name in names)] for group in groups]
 
         optimizer = self._trainer.optimizer
-        saved = torch.load(checkpoint / OPTIMIZER_NAME, "cpu", mmap=True, weights_only=True)
+        saved = torch.load(checkpoint / OPTIMIZER_NAME, "cpu", mmap=is_sharded(self._trainer.model), weights_only=True)
         if settings(saved["param_groups"]) != settings(optimizer.param_groups):
             raise PoliaError(
                 f"{checkpoint} has another learning rate, other optimiser settings or other trained weights, which "
@@ -210,10 +211,10 @@ class Checkpointer:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         for index, state in saved["state"].items():
             for name, value in state.items():
-                if isinstance(value, Tensor):
+                if isinstance(value, Tensor) and is_sharded(self._trainer.model):
                     # A copy, since the mapped file may be deleted.
                     state[name] = placed_like(weights[index], value).clone()
-        optimizer.load_state_dict(saved)
+        load_in_parts(optimizer, saved) if self._args.offload_optimizer else optimizer.load_state_dict(saved)
         self._trainer.lr_scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER_NAME, weights_only=True))
         if (checkpoint / SCALER_NAME).is_file():
             self._trainer.updater.scaler.load_state_dict(torch.load(checkpoint / SCALER_NAME, weights_only=True))

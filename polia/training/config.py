@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -14,8 +14,9 @@ from polia_kernels import Aggregation
 
 from ..errors import PoliaError
 from ..models.prompts import PromptSettings
+from ..planning.peaks import workspace_bytes
 from ..rollout.sampler import SamplerSettings, Share
-from ..settings import checked, option
+from ..settings import checked, option, switch
 
 # Options of transformers' Trainer that would be ignored here, or would make the result wrong.
 _UNSUPPORTED = {
@@ -25,7 +26,13 @@ _UNSUPPORTED = {
     *("label_smoothing_factor", "length_column_name", "liger_kernel_config", "neftune_noise_alpha"),
     *("parallelism_config", "prediction_loss_only", "remove_unused_columns", "torch_compile"),
     *("torch_compile_backend", "torch_compile_mode", "use_cache", "use_liger_kernel"),
-    *("dataloader_multiprocessing_context", "debug", "skip_memory_metrics"),
+    *(
+        "dataloader_multiprocessing_context",
+        "ddp_bucket_cap_mb",
+        "ddp_broadcast_buffers",
+        "debug",
+        "skip_memory_metrics",
+    ),
 }
 # For options that transformers declares and does not check.
 _RANGES = {
@@ -37,6 +44,9 @@ _RANGES = {
     "metric_for_best_model": Literal["accuracy", "iou", "eval_accuracy", "eval_iou"] | None,
 }
 _SHARDABLE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd")
+_LOW_BIT_OPTIMIZERS = ("adamw_torch_8bit", "adamw_torch_4bit")  # torchao's
+_STOCHASTIC_ROUNDING = "bf16_stochastic_round=True"
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # transformers has renamed it
 
 Unbounded = Annotated[float, Field(allow_inf_nan=True)]  # a limit that infinity turns off
 
@@ -55,16 +65,21 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
     lora_rank: PositiveInt | None = option(None, "Train LoRA adapters of this rank, and not the model's own weights.")
     lora_alpha: PositiveFloat | None = option(None, "Adapters are scaled by this over the rank. By default 2 x rank.")
     lora_targets: list[str] | None = option(None, "Layers with adapters, such as q_proj. By default all linear ones.")
-    shard: bool = option(False, "Spread weights and optimiser state over the processes (FSDP2), in place of DDP.")
+    bf16_weights: bool = option(False, "Store weights in bf16. Trained ones get 8-bit AdamW with stochastic rounding.")
+    gpu_memory: PositiveFloat | None = option(None, "GB of each GPU to plan for. By default what is free.")
+    # Left unset, each of these five is chosen by the plan.
+    shard: bool | None = switch("Spread weights and optimiser state over the processes (FSDP2). By default if needed.")
+    gradient_checkpointing: bool | None = switch("Recompute activations in backward. By default if needed.")
+    offload_optimizer: bool | None = switch("Keep the optimiser's state in host memory. By default if needed.")
+    offload_aux_model: bool | None = switch(
+        "The reference model or teacher waits in host memory. By default if needed."
+    )
     micro_batch_tokens: PositiveInt | None = option(
-        None, "Most tokens in one forward and backward. By default max_prompt_length + 12,288."
+        None, "Most tokens in one forward and backward. By default max_prompt_length + 12,288, or what fits."
     )
     save_minutes: NonNegativeFloat = option(15.0, "Minutes between checkpoints, of which two are kept. 0 for none.")
 
-    bf16: bool | None = field(
-        default=None,
-        metadata={"help": "Compute in bf16 over fp32 weights. By default, on a GPU.", "nargs": "?", "const": True},
-    )
+    bf16: bool | None = switch("Compute in bf16. By default, on a GPU.")
     per_device_train_batch_size: PositiveInt = option(1, "Most prompts in a micro-batch.")
     per_device_eval_batch_size: PositiveInt | None = option(None, "Prompts evaluated at once: 16, or 256 with vLLM.")
     gradient_accumulation_steps: PositiveInt = option(1, "Batches of prompts per optimiser step.")
@@ -80,11 +95,7 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
         self._choose_precision()
         if self.load_best_model_at_end:
             self.metric_for_best_model: str | None = self.metric_for_best_model or "accuracy"
-        # Ranks differ in their images and in their number of micro-batches.
-        if self.ddp_find_unused_parameters is False or self.ddp_broadcast_buffers:
-            raise PoliaError("ddp_find_unused_parameters must stay on, and ddp_broadcast_buffers off")
-        self.ddp_find_unused_parameters: bool = True
-        self.ddp_broadcast_buffers: bool = False
+        self.note_checkpointing()
         TrainingArguments.__post_init__(self)
         self._check_resolved()
         # With several GPUs in sight, Trainer would otherwise wrap the model in DataParallel.
@@ -105,14 +116,49 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
         launched = (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
         if self.fsdp or self.fsdp_config or any(launched):
             raise PoliaError("polia shards models itself: launch as for plain multi-GPU training, and set shard")
-        if self.shard:
-            self.refuse_changed("with shard", "ddp_bucket_cap_mb")
+        if self.ddp_find_unused_parameters is False:
+            raise PoliaError("ddp_find_unused_parameters must stay on: ranks differ in their images")
         if self.lora_rank is None:
             self.refuse_changed("without lora_rank", "lora_alpha", "lora_targets")
+        self._check_memory_options()
         if not self.freeze_vision:
             self.refuse_changed("without freeze_vision", "vision_cache_gb")
         if self.save_strategy == "no":
             self.refuse_changed("with save_strategy no", "save_minutes")
+
+    def _check_memory_options(self) -> None:
+        if self.load_in_4bit and not self.lora_rank:
+            raise PoliaError("4-bit weights cannot be trained themselves; with load_in_4bit, set lora_rank")
+        if self.bf16_weights and (self.fp16 or self.bf16 is False):
+            raise PoliaError("bf16_weights needs bf16 as the compute type")
+        if self.rounds_stochastically:
+            if self.optimizer_name == TrainingArguments.default_optim:
+                self.optim: Any = _LOW_BIT_OPTIMIZERS[0]
+            if self.optimizer_name not in _LOW_BIT_OPTIMIZERS or "round=f" in (self.optim_args or "").lower():
+                raise PoliaError(
+                    f"bf16 weights lose small steps without stochastic rounding, which {self.optimizer_name} would "
+                    f"lack; leave optim unset, or take {' or '.join(_LOW_BIT_OPTIMIZERS)}"
+                )
+            given = (self.optim_args or "").replace(" ", "").split(",")
+            self.optim_args: str | None = ",".join(filter(None, dict.fromkeys([*given, _STOCHASTIC_ROUNDING])))
+        for name, obstacle in self.obstacles.items():
+            if obstacle and getattr(self, name):
+                raise PoliaError(f"{name} does not work with {obstacle}")
+
+    @property
+    def obstacles(self) -> dict[str, str | None]:
+        """For each way to save memory, the first setting that rules it out."""
+
+        def first(*names: str, optimizers: tuple[str, ...] = ()) -> str | None:
+            is_other = optimizers and self.optimizer_name not in optimizers
+            other = f"optim {self.optimizer_name}; it must be one of {', '.join(optimizers)}" if is_other else None
+            return next((name for name in names if getattr(self, name)), other)
+
+        return {
+            "shard": first("fp16", "load_in_4bit", "bf16_weights", optimizers=_SHARDABLE_OPTIMIZERS),
+            "offload_optimizer": first("fp16", "shard", optimizers=(*_SHARDABLE_OPTIMIZERS, *_LOW_BIT_OPTIMIZERS)),
+            "offload_aux_model": first("shard"),
+        }
 
     def _choose_precision(self) -> None:
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
@@ -122,17 +168,18 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
             raise PoliaError(f"accelerate's mixed_precision is {launched}, which contradicts bf16 and fp16 here")
         # The kernels run on CPU and CUDA tensors only.
         self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()
-        if self.fp16 and (self.use_cpu or self.shard):
-            raise PoliaError("fp16 needs a GPU, and does not work with shard; use bf16")
+        if self.use_cpu:
+            self.refuse_changed("on a CPU", "gpu_memory")
+        if self.fp16 and self.use_cpu:
+            raise PoliaError("fp16 needs a GPU; use bf16")
         if self.bf16 is None:
-            self.bf16 = not self.use_cpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
+            is_native = not self.use_cpu and torch.cuda.is_bf16_supported(including_emulation=False)
+            self.bf16 = self.bf16_weights or (is_native and not self.fp16)
 
     def _check_resolved(self) -> None:
         """What is known only once transformers has read its own options and found the other processes."""
         if self.shard and not self.distributed:
             raise PoliaError("shard needs several processes: start them with torchrun or accelerate launch")
-        if self.shard and self.optim.value not in _SHARDABLE_OPTIMIZERS:
-            raise PoliaError(f"with shard, optim must be one of {', '.join(_SHARDABLE_OPTIMIZERS)}")
         if "lomo" in self.optim.value:
             raise PoliaError(f"{self.optim.value} is not supported: it steps within each micro-batch's backward")
         if self.accelerator_config != type(self.accelerator_config)():
@@ -151,6 +198,10 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
         return 1
 
     @property
+    def steps_in_flight(self) -> int:
+        return self.steps_per_batch
+
+    @property
     def eval_batch_size(self) -> int:
         """Trainer's model card and loggers ask for this, and its own fails on a size that is left unset."""
         return self.per_device_eval_batch_size or 16
@@ -162,8 +213,17 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
     @property
     def checkpointing_options(self) -> dict[str, Any] | None:
         """Of activation checkpointing, under either of transformers' names for it. None if it is off."""
-        name = "activation_checkpointing" if hasattr(self, "activation_checkpointing") else "gradient_checkpointing"
+        name = next(name for name in _CHECKPOINTING if hasattr(self, name))
         return dict(getattr(self, f"{name}_kwargs") or {}) if getattr(self, name) else None
+
+    def note_checkpointing(self) -> None:
+        """Before transformers makes an unset option false."""
+        given = [value for name in _CHECKPOINTING if (value := getattr(self, name, None)) is not None]
+        self.may_checkpoint = not given
+        vars(self).update({name: any(given[:1]) for name in _CHECKPOINTING if hasattr(self, name)})
+
+    def turn_checkpointing_on(self) -> None:
+        vars(self).update({name: True for name in _CHECKPOINTING if hasattr(self, name)})
 
     @property
     def reentrant_checkpointing(self) -> bool:
@@ -176,18 +236,33 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
         return self.micro_batch_tokens or self.max_prompt_length + 12_288
 
     @property
+    def workspace(self) -> dict[str, int]:
+        """For the fused losses. On a GPU their workspace shrinks with the micro-batch."""
+        return {"workspace_bytes": workspace_bytes(self.device.type, self.token_budget)}
+
+    @property
+    def optimizer_name(self) -> str:
+        return getattr(self.optim, "value", self.optim)
+
+    @property
+    def rounds_stochastically(self) -> bool:
+        return self.bf16_weights and not self.lora_rank
+
+    @property
     def compute_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
+    def autocast(self, *, cache: bool = False) -> torch.autocast:
+        """The `cache` holds a half-precision copy of each trained weight, so it is only for graphs that keep one."""
+        dtype = self.compute_dtype
+        return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=cache)
 
 
 @dataclass
 class RolloutConfig(TrainingConfig):
     """For methods that learn from their own samples."""
 
-    vllm_options = ("correct_mismatch", "importance_cap", "max_sampler_gap")
+    vllm_options = ("correct_mismatch", "importance_cap")
 
     group_size: Annotated[int, Field(gt=1)] = option(8, "Rollouts per prompt.")
     temperature: PositiveFloat = option(1.0, "For sampling and for the loss alike.")
@@ -200,7 +275,7 @@ class RolloutConfig(TrainingConfig):
     correct_mismatch: bool = option(True, "Weigh vLLM's tokens by the trainer's probability over the engine's.")
     importance_cap: Unbounded = option(2.0, "That weight is cut off here.")
     max_sampler_gap: Annotated[Unbounded, Field(gt=0)] = option(
-        0.25, "A larger mean gap between vLLM's and the trainer's log-probs ends the run."
+        0.25, "A larger mean gap between the sampler's and the trainer's log-probs ends the run."
     )
     report_snapshots: Annotated[int, Field(ge=0, le=200)] = option(  # they all go into one page
         8, "Keep two sampled groups for the report at this many steps. 0 keeps none."

@@ -12,6 +12,8 @@ from polia_kernels import LossOutput
 from ..data.images import Size
 from ..data.rows import Row
 from ..models.prompts import Prompt, PromptEncoder
+from ..planning.job import AuxJob
+from ..planning.shapes import Shape
 from ..report.samples import Group
 from ..rollout.sampler import Sampler
 from .batches import Batch
@@ -43,8 +45,12 @@ class Method:
     def set_encoder(self, encoder: PromptEncoder, config: PreTrainedConfig) -> None:
         self.encoder = encoder
 
-    def check_row(self, row: Row, sizes: list[Size]) -> None:
-        """Raises PoliaError for a training row that it cannot learn from."""
+    def check_row(self, row: Row, sizes: list[Size]) -> int | None:
+        """Raises PoliaError for a training row that it cannot learn from. May return a longer prompt's length."""
+
+    def plan_aux(self, policy: Shape) -> AuxJob | None:
+        """What runs in `aux_phase`, for the memory plan. No weights are loaded yet."""
+        return None
 
     def make_aux_models(self, policy: PreTrainedModel, sampler: Sampler) -> dict[str, AuxModel]:
         """By name. They and the policy are then placed, or sharded."""

@@ -32,16 +32,17 @@ class CheckedRows:
         source: Rows,
         encoder: PromptEncoder,
         args: TrainingConfig,
-        check: Callable[[Row, list[Size]], None] = lambda *_: None,
+        check: Callable[[Row, list[Size]], int | None] = lambda *_: None,
         share: float = 0,
     ) -> None:
         """`check` raises PoliaError for a row that cannot be used. `share` of the rows are held out."""
 
         def check_all(row: Row, sizes: list[Size]) -> None:
-            encoder.check_length(row, sizes, args.max_prompt_length)
-            check(row, sizes)
+            length = encoder.check_length(row, sizes, args.max_prompt_length)
+            self.extents.add((max(length, check(row, sizes) or 0), len(sizes)))
 
         self.source, self._encoder, self._skip_bad, self._share = source, encoder, args.skip_bad_rows, share
+        self.extents: set[tuple[int, int]] = set()  # the prompts' numbers of tokens and of images
         progress = not args.disable_tqdm and args.process_index == 0
         screened = screen(source, check_all, skip_bad=args.skip_bad_rows, progress=progress)
         self._sizes_now, self._fingerprints = screened.sizes, screened.fingerprints

@@ -147,7 +147,7 @@ class Run:
         self._latest = {"grad_norm": grad_norm, "learning_rate": float(trainer.optimizer.param_groups[0]["lr"])}
         self._weights_torn = True
         with trainer.meter.timing("optimizer"):
-            updater.apply(trainer.optimizer, trainer.lr_scheduler)
+            updater.apply(trainer.optimizer, trainer.lr_scheduler, trainer.state.global_step)
         try:
             self.notify("on_optimizer_step")
         finally:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,13 @@ from ..rollout.reading import Rollout
 from ..rollout.sampler import Sampler
 from .batches import Batch, add_logprobs
 from .checkpoints import Checkpointer
+from .fitting import fit_to_gpu
 from .hub import push_model
 from .loader import Plan
 from .method import Method
 from .metrics import Meter, MetricsFile, Progress
-from .policy import make_policy, place
+from .offload import WaitingModel
+from .policy import check_models, make_policy, place
 from .rows import CheckedRows
 from .run import Run
 from .snapshots import Snapshots
@@ -61,6 +64,7 @@ class Trainer(transformers.Trainer):
                         with self.stops.interruptible(number == 0):
                             for micro_batch in self.updater.split(batches, fresh=method.on_policy and number == 0):
                                 self.updater.backward(micro_batch)  # replay, the method's loss, and its gradient
+                            self.updater.average_gradients()
                         run.optimizer_step(plan.epochs[number])
                     run.after_step(ends_batch=batches is steps[-1])  # log, evaluate, checkpoint
                     if run.is_cut_short:
@@ -94,7 +98,9 @@ class Trainer(transformers.Trainer):
             self.meter.add_all(self._metrics([rollout for batch in batches for rollout in batch.rollouts]))
         with self.stops.interruptible():
             if method.aux_phase:
-                with timing(method.aux_phase):
+                with timing(method.aux_phase), ExitStack() as stack:
+                    for waiting in self._waiting:
+                        stack.enter_context(waiting.on_device())
                     method.score(batches)
             if steps[1:] and method.has_ratio:
                 with timing("old_policy"):
@@ -118,12 +124,12 @@ class Trainer(transformers.Trainer):
     ) -> None:
         self.method, args = method, method.args
         self.args, self._own_schedule = args, optimizers[1]
-        if optimizers[0] is not None and (args.shard or args.lora_rank):
-            raise PoliaError("shard and lora_rank replace the trained weights, so choose the optimiser with `optim`")
-        if args.lora_rank and isinstance(model, str | Path) and loading.base_model_of(model):
-            raise PoliaError(f"{model} is an adapter; to train a new one on top of it, run `polia merge` first")
+        for name in args.changed("shard", "lora_rank", "offload_optimizer", "bf16_weights"):
+            if optimizers[0] is not None and getattr(args, name):
+                raise PoliaError(f"with {name}, the trainer makes the optimiser itself, so choose it with `optim`")
         sources = load_rows(train_dataset), None if eval_dataset is None else load_rows(eval_dataset)
         config, processor = loading.config_and_processor(model, processing_class)
+        check_models(model, config, method)
         self.encoder = PromptEncoder(processor, config, args.prompt_settings, args.method_prompt)
         method.settings["model"] = config.name_or_path
         method.set_encoder(self.encoder, config)
@@ -131,20 +137,25 @@ class Trainer(transformers.Trainer):
         if not self.sampler.uses_vllm:
             args.refuse_changed("without vLLM", *args.vllm_options)
         self._check_rows(*sources)  # before the weights are loaded, so that a bad row is reported at once
+        if args.device.type == "cuda":
+            extents = self.rows.extents | self._held_out()[0].extents
+            work = {"evaluated_rows": len(self.eval_dataset or ()), "own_optimizer": optimizers[0] is not None}
+            fit_to_gpu(method, config, self.sampler, extents, **work)
 
         self.evaluator = Evaluator(self.sampler, args.per_device_eval_batch_size)
         self.meter, self.stops, self.snapshots = (
             Meter(),
-            Stops(args.process_index, args.world_size, args.shard),
+            Stops(args.process_index, args.world_size, bool(args.shard)),
             Snapshots(args),
         )
         with explain_out_of_memory(self.meter, args):
-            self.model = policy = make_policy(model, args, self.encoder)
-            self.sampler.attach(policy, args.compute_dtype, args.seed, shard=args.shard)
+            self.model = policy = make_policy(model, config, args, self.encoder)
+            self.sampler.attach(policy, args.compute_dtype, args.seed, shard=bool(args.shard))
             aux_models = method.make_aux_models(policy, self.sampler)
             self.checkpointer = Checkpointer(self, aux_models)
             for own in (policy, *(aux.model for aux in aux_models.values())):
                 place(own, args)
+            self._waiting = [WaitingModel(x.model, args.device) for x in aux_models.values() if args.offload_aux_model]
         use_cache, given = getattr(policy.config, "use_cache", True), copy.copy(args)
         given.enable_jit_checkpoint = False  # `Stops` does that; Trainer's own handler would swallow every SIGTERM
         super().__init__(
@@ -219,11 +230,11 @@ class Trainer(transformers.Trainer):
         self.meter.clear()
         if not hasattr(self, "updater"):
             if vllm := self.sampler.uses_vllm and self.method.on_policy:
-                # The engine's start moves the process to another CUDA stream, which DDP must see from the first.
+                # The engine's start moves the process to another CUDA stream, so it comes before all other work.
                 with self.meter.timing("rollout"):
                     self.sampler.sync_weights()
                     self.sampler.sleep()
-            self.updater = Updater(self.model, self.method, self.accelerator, self.meter, vllm)
+            self.updater = Updater(self.model, self.method, self.accelerator.scaler, self.meter, vllm)
         self.lr_scheduler = self._own_schedule
         self.create_optimizer()
         self.create_scheduler(max_steps)

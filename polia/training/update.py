@@ -1,15 +1,15 @@
 """An optimiser step's gradient, over any number of ranks, each with any number of micro-batches."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils import gather_object
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from transformers import PreTrainedModel
 
 from polia_kernels import count_denominator
@@ -21,29 +21,25 @@ from .batches import Batch
 from .method import Method
 from .metrics import Meter
 from .micro_batches import MicroBatch, dummy_batch
+from .offload import step_in_parts
 
 Work = tuple[Batch, MicroBatch] | None  # None is a dummy batch, which keeps a rank in step with the others
 
-
-class _Forward(nn.Module):
-    """Runs replay and the fused loss as one forward, which is where DDP's hooks expect a model's work."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, work: Callable[[], Tensor]) -> Tensor:
-        return run_gathered(self.model, work)
+# By whether vLLM sampled.
+_GAP_ADVICE = {
+    True: ("the weight sync to vLLM has failed", "Set rollout to transformers to go on"),
+    False: ("the decoder is faulty here", "Please report it, with the output of `polia info --check`"),
+}
 
 
 class Updater:
-    def __init__(
-        self, model: PreTrainedModel, method: Method, accelerator: Accelerator, meter: Meter, vllm: bool
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, method: Method, scaler: Any, meter: Meter, vllm: bool) -> None:
         self._model, self._method, self._args, self._meter, self._vllm = model, method, method.args, meter, vllm
-        self._accelerator = accelerator
-        self._forward = _Forward(model) if self._args.shard else accelerator.prepare_model(_Forward(model))
-        self.scaler = accelerator.scaler or torch.amp.GradScaler(enabled=False)  # for fp16
+        self.scaler = scaler or torch.amp.GradScaler(enabled=False)  # for fp16
+        self._replicated = self._args.world_size > 1 and not self._args.shard
+        self._trained = [weight for weight in model.parameters() if weight.requires_grad]
+        for weight in self._trained if self._replicated else ():
+            distributed.broadcast(weight.data, 0)
 
     def split(self, batches: list[Batch], *, fresh: bool) -> list[Work]:
         """Begins a step. Its batches are `fresh` if these very weights sampled them."""
@@ -58,18 +54,27 @@ class Updater:
         lengths, counts = zip(*gather_object([(len(work), count)]), strict=True)
         self._denominator = torch.tensor(max(sum(counts), 1), device=args.device)
         self._fresh, self._sums = fresh, torch.zeros(3, device=args.device)  # the loss, the sampler gap, its tokens
-        # Sharded ranks meet at every layer of every micro-batch, and others only in their last backward.
-        self._remaining = max(1, *lengths) if args.shard else max(1, len(work))
-        return work + [None] * (self._remaining - len(work))
+        # Sharded ranks meet at every layer of every micro-batch.
+        return work + [None] * (max([1, *lengths * bool(args.shard)]) - len(work))
 
     def backward(self, work: Work) -> None:
-        self._remaining -= 1
-        with self._accelerator.no_sync(self._forward) if self._remaining else nullcontext():
-            with self._args.autocast():
-                # Gradients and the logged loss are averaged over the ranks, but these shares must add up.
-                loss = self._forward(partial(self._loss, work)) * self._args.world_size
-            self.scaler.scale(loss).backward()
+        with self._args.autocast(cache=self._args.checkpointing_options is None):
+            # Gradients and the logged loss are averaged over the ranks, but these shares must add up.
+            loss = run_gathered(self._model, partial(self._loss, work)) * self._args.world_size
+        self.scaler.scale(loss).backward()
         self._sums[0] += loss.detach()
+
+    def average_gradients(self) -> None:
+        """In place. DDP's buckets would be a second copy, and would stay while the next rollout needs the room."""
+        if not self._replicated:
+            return
+        has_gradient = torch.tensor([x.grad is not None for x in self._trained], device=self._args.device).int()
+        distributed.all_reduce(has_gradient)
+        for weight in compress(self._trained, has_gradient.tolist()):
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.div_(self._args.world_size)
+        gradients = [weight.grad for weight in self._trained if weight.grad is not None]
+        for reduction in [distributed.all_reduce(gradient, async_op=True) for gradient in gradients]:
+            reduction.wait()
 
     def _loss(self, work: Work) -> Tensor:
         if work is None:
@@ -104,21 +109,32 @@ class Updater:
             raise DivergedError(f"training diverged at step {step}; lower learning_rate")
         if tokens:
             self._meter.add("sampler_gap", gap / tokens, tokens)
-        if self._vllm and tokens and gap / tokens > self._args.max_sampler_gap:
+        if tokens and gap / tokens > self._args.max_sampler_gap:
+            cause, cure = _GAP_ADVICE[self._vllm]
             raise PoliaError(
-                f"the weight sync to vLLM has failed: at step {step} its log-probs differ from the trainer's by "
-                f"{gap / tokens:.3g} a token, more than max_sampler_gap ({self._args.max_sampler_gap}). That step was "
-                "not applied. Set rollout to transformers to go on"
+                f"{cause}: at step {step} its log-probs differ from the trainer's by {gap / tokens:.3g} a token, more "
+                f"than max_sampler_gap ({self._args.max_sampler_gap}). That step was not applied. {cure}"
             )
         return loss
 
-    def apply(self, optimizer: Any, schedule: Any) -> None:
-        scale = self.scaler.get_scale()
-        self.scaler.step(optimizer)
+    def apply(self, optimizer: Any, schedule: Any, step: int) -> None:
+        args, scale = self._args, self.scaler.get_scale()
+        with _rounding_alike(args.device, args.seed + step) if args.rounds_stochastically else nullcontext():
+            step_in_parts(optimizer, args.device) if args.offload_optimizer else self.scaler.step(optimizer)
         self.scaler.update()
         if self.scaler.get_scale() >= scale:  # or the step was skipped
             schedule.step()
         self._method.after_step(self._model)
+
+
+@contextmanager
+def _rounding_alike(device: torch.device, seed: int) -> Iterator[None]:
+    """Ranks that drew other numbers for their stochastic rounding would drift apart."""
+    on_gpu = device.type == "cuda"
+    # On a CPU, torchao's compiled step would need a C++ compiler, and takes long to repay it.
+    with torch.random.fork_rng([device] * on_gpu), torch.compiler.set_stance("default" if on_gpu else "force_eager"):
+        (torch.cuda if on_gpu else torch.default_generator).manual_seed(seed)
+        yield
 
 
 def _keep_one_gradient(batches: list[Batch]) -> None:
