@@ -1,21 +1,22 @@
 #!/usr/bin/env bash
-# Usage: bench/gpu.sh [--part tests|losses|steps]... [--dry-run] [RESULTS_FOLDER]
-# Runs the GPU tests and the benchmarks, by default all parts. Each part's time limits add up to under 8 minutes.
+# Usage: bench/gpu.sh [--part first|tests|losses|steps|memory]... [--dry-run] [RESULTS_FOLDER]
+# Runs the GPU tests and the benchmarks, by default all parts. The first takes about 2 minutes, and no other's time
+# limits add up to 10. Each prints its figures as it ends, and all results go into RESULTS_FOLDER/results.tar.gz.
 # It needs no network: only nvcc, cmake, ninja, and a Python (PYTHON, by default python3) that has polia's
-# dependencies, pybind11, hypothesis, pytest-xdist and the bench extra. A job that fails does not stop the later ones.
+# dependencies, pybind11, hypothesis, pytest-xdist and the bench and lowbit extras. A job that fails does not stop the later ones.
 # --dry-run checks the script on a CPU, with an installed extension, a few tests and tiny shapes.
 set -uo pipefail
 parts=() dry_run='' results=$(dirname "$0")/results
 while (($#)); do
   case $1:${2:-} in
-    --part:tests | --part:losses | --part:steps) parts+=("$2") && shift ;;
+    --part:first | --part:tests | --part:losses | --part:steps | --part:memory) parts+=("$2") && shift ;;
     --dry-run:*) dry_run=1 ;;
     -*) sed -n 2p "$0" >&2 && exit 2 ;;
     *) results=$1 ;;
   esac
   shift
 done
-((${#parts[@]})) || parts=(tests losses steps)
+((${#parts[@]})) || parts=(first tests losses steps memory)
 results=$(realpath -m "$results")
 cd "$(dirname "$0")/.." || exit
 python=$(command -v "${PYTHON:-python3}") || { echo "bench/gpu.sh: no Python found; set PYTHON" >&2; exit 2; }
@@ -27,7 +28,8 @@ job() {
   local name=$1 limit=$2 started=$SECONDS outcome=passed
   shift 2
   # Interrupted, not killed, so that a benchmark still writes the rows that it has.
-  timeout -s INT -k 5 "$limit" "$@" 2>&1 | tee "$results/$name.log" || { outcome="FAILED (exit $?)" status=1; }
+  timeout -s INT -k 5 "$limit" "$@" >"$results/$name.log" 2>&1 || { outcome="FAILED (exit $?)" status=1; }
+  grep -aE "${shown:-^(FAILED|ERROR)|^[0-9]+ (passed|failed)}" "$results/$name.log" | cut -c -600 | tail -n 40
   summary+=("$name: $outcome in $((SECONDS - started)) s")
 }
 
@@ -50,14 +52,29 @@ tests() {
 }
 
 benchmark() {
-  local name=$1
-  shift
-  job "$name" 400 "${pytest[@]}" "$@" --benchmark-json "$results/$name.json" \
-    ${dry_run:+--dry-run -k "not compile and not 100000 and not teacher.py and not flex and not trl"}
+  local name=$1 chosen=$2 slow='not compile and not 100000 and not teacher.py and not flex and not trl'
+  shift 2
+  job "$name" "${limit:-400}" "${pytest[@]}" "$@" --benchmark-json "$results/$name.json" \
+    -k "$chosen${dry_run:+ and $slow}" ${dry_run:+--dry-run}
+  "$python" -m bench.report "$results/$name.json" | grep -v '^$\|^<!-- end\|^| ---'
 }
 
-losses() { benchmark losses bench/test_advantages.py bench/test_loss.py; }
-steps() { benchmark steps bench/test_step.py bench/test_attention.py bench/test_teacher.py -m "not download"; }
+first() {
+  shown=. job checks 60 "$python" -m polia info --check
+  [[ $dry_run ]] || OMP_NUM_THREADS=1 job kernels 120 "${pytest[@]}" -n 14 -m gpu tests/rollout tests/test_self_checks.py \
+    tests/models/test_gpu_layers.py tests/kernels/test_projection.py tests/kernels/test_advantages.py -k "not compile"
+  limit=120 benchmark default default bench/test_step.py
+}
+
+losses() { benchmark losses bench bench/test_advantages.py bench/test_loss.py; }
+steps() { benchmark steps "not default and not download" bench/test_{step,decode,attention,teacher}.py; }
+
+memory() {
+  [[ $dry_run ]] && return
+  for recipe in recipes/*gb.yaml; do
+    shown='^{"recipe"|Error' job "$(basename "$recipe" .yaml)" 115 "$python" -m bench.memory_recipes "$recipe"
+  done
+}
 
 if [[ ! $dry_run ]]; then
   architecture=$("$python" -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())' 2>/dev/null) ||
@@ -67,4 +84,5 @@ mkdir -p "$results"
 [[ $dry_run ]] || build
 for part in "${parts[@]}"; do "$part"; done
 printf '%s\n' "${summary[@]}" | tee "$results/summary.txt"
+(cd "$results" && find . -maxdepth 1 \( -name '*.log' -o -name '*.json' -o -name '*.txt' \) | tar -czf results.tar.gz -T -)
 exit $status

@@ -31,7 +31,8 @@ def time_cell(row, rows):
 
 def memory_cell(row, _):
     size = row.get("allocated_bytes", row.get("peak_bytes"))
-    return None if size is None else f"{size / 1e9:.2f} GB"
+    plan = f" (plan: {row['planned_bytes'] / 1e9:.2f})" if "planned_bytes" in row else ""
+    return None if size is None else f"{size / 1e9:.2f} GB" + plan
 
 
 def error_cell(row, _):
@@ -45,7 +46,11 @@ def sparse_cell(row, rows):
     return f"{error_cell(row, rows)} error; {row['columns_kept']:.0%} of the lm_head's rows get a gradient"
 
 
-METRICS = {"time": time_cell, "memory": memory_cell, "error": error_cell, "sparse": sparse_cell}
+def steps_cell(row, _):
+    return f"{row['decode_steps']:.0f}" if "decode_steps" in row else None
+
+
+METRICS = {"time": time_cell, "steps": steps_cell, "memory": memory_cell, "error": error_cell, "sparse": sparse_cell}
 
 
 def load(paths):

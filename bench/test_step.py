@@ -12,6 +12,9 @@ from bench.steps import ON_GPU, time_steps, work_for
 
 _LIGER = {"use_liger_kernel": True}
 ROWS = {
+    "default-polia": {},
+    "default-polia_max_staleness_8": {"max_staleness": 8},
+    "default-trl": _LIGER | {"weights": torch.bfloat16} if ON_GPU else {},
     "grpo-polia": {},
     "grpo-trl": {},
     "grpo-trl_with_our_loss": {"our_loss": True},
@@ -26,6 +29,7 @@ ROWS = {
     "grpo_vllm-trl": {"vllm": True} | (_LIGER if ON_GPU else {}),
 }
 PHASES = {"grpo": ["step", "rollout", "update"], "distill": ["step", "rollout", "teacher", "update"]}
+PHASES["default"] = PHASES["grpo"]
 
 
 def method_and_side(row):

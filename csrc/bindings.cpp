@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "cpu.h"
+#include "draft_index.h"
 #include "gpu.h"
 
 namespace py = pybind11;
@@ -62,6 +63,11 @@ PYBIND11_MODULE(_native, module) {
   using namespace polia;
   py::class_<CudaContext>(module, "CudaContext")
       .def(py::init<int, std::uintptr_t, std::function<std::uintptr_t(std::size_t)>>());
+  py::class_<DraftIndex>(module, "DraftIndex")
+      .def(py::init<>())
+      .def_readonly_static("longest_suffix", &DraftIndex::kLongestSuffix)
+      .def("learn", &DraftIndex::learn)
+      .def("guess", &DraftIndex::guess);
   module.attr("built_with_cuda") = kWithCuda;
   module.def("cuda_is_usable", [] {
 #ifdef POLIA_WITH_CUDA

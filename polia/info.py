@@ -1,15 +1,30 @@
-"""`polia info`: versions, and which fast paths this machine gets."""
+"""`polia info`: versions, and which fast paths this machine gets, and whether they work."""
 
 import argparse
 import platform
+import time
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 
 import torch
 
 from polia_kernels import _native
 
-_PACKAGES = ("polia", "torch", "triton", "transformers", "accelerate", "peft", "vllm", "trl", "verl")
+_PACKAGES = (
+    "polia",
+    "torch",
+    "triton",
+    "transformers",
+    "accelerate",
+    "peft",
+    "bitsandbytes",
+    "torchao",
+    "vllm",
+    "trl",
+    "verl",
+)
 _LINEAR_ATTENTION = "flash-linear-attention"
 
 
@@ -40,8 +55,48 @@ def _fast_paths() -> dict[str, str]:
     }
 
 
+def _self_checks() -> dict[str, str]:
+    """At Qwen2.5-VL-3B's and Qwen3.5-4B's sizes. The decoder runs on the demo's small model."""
+    if not torch.cuda.is_available():
+        return {"self-checks": "none: only a GPU has fast paths that need one"}
+    from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLRMSNorm
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, Qwen3_5TextConfig
+
+    from polia_kernels.capability import FUSED_PROJECTION, ROW_KERNELS
+
+    from .demo.model import make_model
+    from .models.gpu_layers import TRITON_NORM, WINDOW_FLASH
+    from .models.loading import patch_model
+    from .replay.attention import TREE_FLASH
+    from .replay.recurrence import LINEAR_ATTENTION, has_fused_kernels
+    from .rollout.static_decoder import CUDA_GRAPHS, DECODE_ATTENTION
+
+    device, major = torch.device("cuda", torch.cuda.current_device()), torch.cuda.get_device_capability()[0]
+    dtype, model = torch.bfloat16 if major >= 8 else torch.float16, patch_model(make_model([])[0]).to(device).eval()
+    checks: list[tuple[Any, ...]] = [(ROW_KERNELS,), (TRITON_NORM, Qwen2_5_VLRMSNorm, 2048, torch.float32, dtype)]
+    checks += [(FUSED_PROJECTION, dtype)] * (major == 9)
+    checks += [(TREE_FLASH, 8, 128, dtype), (WINDOW_FLASH, 80, dtype)] * (major >= 8)
+    checks += [(path, model, model.num_parameters(), dtype) for path in (DECODE_ATTENTION, CUDA_GRAPHS)]
+    if has_fused_kernels():
+        layer = Qwen3_5GatedDeltaNet(Qwen3_5TextConfig(), 0).to(device)
+        checks.append((LINEAR_ATTENTION, layer, layer.conv_dim, dtype, False, True))
+    outcomes = {}
+    with warnings.catch_warnings(action="ignore"):  # the table says it
+        for path, *case in checks:
+            start = time.perf_counter()
+            outcomes[path.name] = path.fault(device, *case) or f"agrees ({time.perf_counter() - start:.2f} s)"
+    return outcomes
+
+
 def main(arguments: Sequence[str]) -> None:
-    argparse.ArgumentParser(prog="polia info", description="Prints versions and fast paths.").parse_args(arguments)
+    parser = argparse.ArgumentParser(prog="polia info", description="Prints versions and fast paths.")
+    parser.add_argument("--check", action="store_true", help="compare each of the GPU's fast paths with its plain twin")
+    checks = parser.parse_args(arguments).check
     versions = {name: _version(name) or "not installed" for name in (*_PACKAGES, _LINEAR_ATTENTION)}
-    for table in ({"python": platform.python_version()} | versions, _fast_paths()):
-        print("".join(f"{name:<24}{value}\n" for name, value in table.items()))
+    for table in (
+        {"python": platform.python_version()} | versions,
+        _fast_paths(),
+        *([_self_checks()] if checks else []),
+    ):
+        width = max(22, *map(len, table)) + 2
+        print("".join(f"{name:<{width}}{value}\n" for name, value in table.items()))

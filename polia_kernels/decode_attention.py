@@ -1,4 +1,4 @@
-"""Attention for one new token of each rollout, as a Triton kernel that reads every length from device memory."""
+"""Rotary embedding and attention for each rollout's new tokens, in one kernel that reads its lengths on the device."""
 
 import torch
 import triton
@@ -7,6 +7,28 @@ from torch import Tensor
 
 _BYTES_PER_KEY_BLOCK = 16_384
 _MIN_DOT_SIZE = 16  # tl.dot takes no shorter side
+MAX_NEW_TOKENS = _MIN_DOT_SIZE
+
+
+@triton.jit
+def _load_rotated(
+    heads: tl.tensor,
+    angles: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    is_real: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tl.tensor:
+    """`heads` [n, 1] point at heads, and `angles` are their offsets in `cos` and `sin`."""
+    dim = tl.arange(0, BLOCK_D)[None, :]
+    rotates, is_low = is_real & (dim < ROTARY_DIM), dim < ROTARY_DIM // 2
+    own = tl.load(heads + dim, is_real & (dim < HEAD_DIM), 0.0)
+    partner = tl.load(heads + tl.where(is_low, dim + ROTARY_DIM // 2, dim - ROTARY_DIM // 2), rotates, 0.0)
+    rotated = own.to(tl.float32) * tl.load(cos + angles + dim, rotates, 1.0).to(tl.float32)
+    turned = partner.to(tl.float32) * tl.load(sin + angles + dim, rotates, 0.0).to(tl.float32)
+    return (rotated + tl.where(is_low, -turned, turned)).to(own.dtype)
 
 
 @triton.jit
@@ -46,35 +68,56 @@ def _attend(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
+    query_stride: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
     outputs: tl.tensor,
     prompt_kv_cache: tl.tensor,
     prompt_lengths: tl.tensor,
     prompt_of_sequence: tl.tensor,
     rollout_kv_cache: tl.tensor,
-    rollout_length: tl.tensor,
+    rollout_lengths: tl.tensor,
     prompt_capacity: tl.tensor,
     rollout_capacity: tl.tensor,
     scaling: tl.tensor,
+    TOKENS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GQA_GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    BLOCK_H: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """One program for each rollout and KV head, with all the query heads of its GQA group."""
+    """One program for each rollout and KV head, with every new token's query heads of that GQA group."""
     rollout, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    head, dim = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    offsets = ((rollout * KV_HEADS + kv_head) * GQA_GROUP + head) * HEAD_DIM + dim
-    in_bounds = (head < GQA_GROUP) & (dim < HEAD_DIM)
-    queries = tl.load(query + offsets, in_bounds, 0.0)
-    new_key = tl.load(key + (rollout * KV_HEADS + kv_head) * HEAD_DIM + dim, dim < HEAD_DIM, 0.0)
-    new_value = tl.load(value + (rollout * KV_HEADS + kv_head) * HEAD_DIM + dim, dim < HEAD_DIM, 0.0)
+    index, dim = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    token, head, is_query = index // GQA_GROUP, kv_head * GQA_GROUP + index % GQA_GROUP, index < TOKENS * GQA_GROUP
+    place = rollout * TOKENS + token
+    heads = query + place * query_stride + head * HEAD_DIM
+    queries = _load_rotated(heads, place * ROTARY_DIM, cos, sin, is_query, HEAD_DIM, ROTARY_DIM, BLOCK_D)
 
-    # The softmax starts from the new token, so nothing is read back from where it is stored.
-    running_max = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * scaling
-    sum_exp = tl.full((BLOCK_H,), 1.0, tl.float32)
-    accumulator = tl.zeros((BLOCK_H, BLOCK_D), tl.float32) + new_value.to(tl.float32)
+    new = tl.arange(0, BLOCK_T)
+    new_place, is_new = rollout * TOKENS + new[:, None], new[:, None] < TOKENS
+    new_heads = key + new_place * key_stride + kv_head * HEAD_DIM
+    keys = _load_rotated(new_heads, new_place * ROTARY_DIM, cos, sin, is_new, HEAD_DIM, ROTARY_DIM, BLOCK_D)
+    values = tl.load(value + new_place * value_stride + kv_head * HEAD_DIM + dim, is_new & (dim < HEAD_DIM), 0.0)
+
+    # The softmax starts from the new tokens, so nothing is read back from where they are stored.
+    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scaling
+    scores = tl.where(new[None, :] <= token, scores, -float("inf"))
+    running_max = tl.max(scores, 1)
+    weights = tl.exp(scores - running_max[:, None])
+    sum_exp, accumulator = tl.sum(weights, 1), tl.dot(weights.to(values.dtype), values, input_precision="ieee")
+
+    own_cache = rollout_kv_cache + (rollout * rollout_capacity * 2 * KV_HEADS + kv_head) * HEAD_DIM
+    own_length = tl.load(rollout_lengths + rollout)
+    slots = own_cache + (own_length + new[:, None]) * (2 * KV_HEADS * HEAD_DIM) + dim
+    tl.store(slots, keys, is_new & (dim < HEAD_DIM))
+    tl.store(slots + KV_HEADS * HEAD_DIM, values, is_new & (dim < HEAD_DIM))
 
     prompt = tl.load(prompt_of_sequence + rollout)
     kv_cache = prompt_kv_cache + (prompt * prompt_capacity * 2 * KV_HEADS + kv_head) * HEAD_DIM
@@ -82,46 +125,49 @@ def _attend(
     running_max, sum_exp, accumulator = _attend_to_cache(
         queries, kv_cache, length, scaling, running_max, sum_exp, accumulator, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_N
     )
-    kv_cache = rollout_kv_cache + (rollout * rollout_capacity * 2 * KV_HEADS + kv_head) * HEAD_DIM
-    length = tl.load(rollout_length)
     running_max, sum_exp, accumulator = _attend_to_cache(
-        queries, kv_cache, length, scaling, running_max, sum_exp, accumulator, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_N
+        queries, own_cache, own_length, scaling, running_max, sum_exp, accumulator, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_N
     )
-
-    tl.store(outputs + offsets, accumulator / sum_exp[:, None], in_bounds)
-    slot = kv_cache + length * (2 * KV_HEADS * HEAD_DIM) + dim
-    tl.store(slot, new_key, dim < HEAD_DIM)
-    tl.store(slot + KV_HEADS * HEAD_DIM, new_value, dim < HEAD_DIM)
+    offsets = (place * (KV_HEADS * GQA_GROUP) + head) * HEAD_DIM + dim
+    tl.store(outputs + offsets, accumulator / sum_exp[:, None], is_query & (dim < HEAD_DIM))
 
 
 def attend_and_append(
-    query: Tensor,  # [N, heads, D]
-    key: Tensor,  # [N, KV heads, D]
-    value: Tensor,  # [N, KV heads, D]
-    scaling: float | None,
+    query: Tensor,  # [N * K, heads * D], before the rotary embedding: K new tokens for each of N rollouts
+    key: Tensor,  # [N * K, KV heads * D], likewise
+    value: Tensor,  # [N * K, KV heads * D]
+    cos: Tensor,  # [N, K, rotary dim], contiguous
+    sin: Tensor,
+    scaling: float,
     *,
-    prompt_kv_cache: Tensor,  # [prompts, capacity, 2, KV heads, D], contiguous: the prompts' KV cache
+    prompt_kv_cache: Tensor,  # [prompts, capacity, 2, KV heads, D], contiguous
     prompt_lengths: Tensor,  # [prompts], int32
     prompt_of_sequence: Tensor,  # [N], int64
-    rollout_kv_cache: Tensor,  # [N, capacity, 2, KV heads, D], contiguous: the rollouts' KV cache
-    rollout_length: Tensor,  # [], int32, below the capacity
+    rollout_kv_cache: Tensor,  # [N, capacity, 2, KV heads, D], contiguous
+    rollout_lengths: Tensor,  # [N], int32, at least K below the capacity
 ) -> Tensor:
-    """[N, heads, D]. Each rollout attends to its prompt, its own tokens and the new one, stored at `rollout_length`."""
-    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-    rollouts, kv_heads, head_dim = key.shape
-    gqa_group = query.shape[1] // kv_heads
-    block_d = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
-    outputs = torch.empty_like(query)
+    """[N * K, heads * D]. A token attends to its prompt and its rollout so far, and is stored in the rollout's cache.
+
+    The queries, keys and values may be columns of one GEMM's result.
+    """
+    (rollouts, tokens, rotary_dim), (kv_heads, head_dim) = cos.shape, prompt_kv_cache.shape[3:]
+    gqa_group = query.shape[1] // key.shape[1]
+    block_m, block_d = (max(_MIN_DOT_SIZE, triton.next_power_of_2(n)) for n in (tokens * gqa_group, head_dim))
+    outputs = query.new_empty(query.shape)
     with torch.cuda.device_of(query):
         _attend[(rollouts, kv_heads)](
-            *(query, key, value, outputs),
-            *(prompt_kv_cache, prompt_lengths, prompt_of_sequence, rollout_kv_cache, rollout_length),
-            *(prompt_kv_cache.shape[1], rollout_kv_cache.shape[1], head_dim**-0.5 if scaling is None else scaling),
+            *(query, key, value, query.stride(0), key.stride(0), value.stride(0), cos, sin, outputs),
+            *(prompt_kv_cache, prompt_lengths, prompt_of_sequence, rollout_kv_cache, rollout_lengths),
+            *(prompt_kv_cache.shape[1], rollout_kv_cache.shape[1], scaling),
+            TOKENS=tokens,
             KV_HEADS=kv_heads,
             GQA_GROUP=gqa_group,
             HEAD_DIM=head_dim,
-            BLOCK_H=max(_MIN_DOT_SIZE, triton.next_power_of_2(gqa_group)),
+            ROTARY_DIM=rotary_dim,
+            BLOCK_M=block_m,
+            BLOCK_T=MAX_NEW_TOKENS,
             BLOCK_D=block_d,
             BLOCK_N=max(_MIN_DOT_SIZE, min(64, _BYTES_PER_KEY_BLOCK // (block_d * key.element_size()))),
+            num_warps=4 if block_m * block_d <= 8192 else 8,
         )
     return outputs

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,7 +20,7 @@ class FastPath:
 
     def __init__(self, name: str, agrees: Callable[..., bool]) -> None:
         self.name, self._agrees = name, agrees
-        self._faults: dict[Hashable, str | None] = {}
+        self._faults: dict[tuple[Any, ...], str | None] = {}
 
     def is_on(self, device: torch.device, *case: Any) -> bool:
         forced = getattr(_forced, self.name, None)

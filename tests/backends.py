@@ -32,16 +32,17 @@ def backends(families, in_vllm=("qwen2_5_vl",)):
 
 
 class Setup:
-    def __init__(self, family="qwen2_5_vl", backend="transformers", place="cpu", dtype=torch.float32, tied=False):
+    def __init__(
+        self, family="qwen2_5_vl", backend="transformers", place="cpu", dtype=torch.float32, tied=False, **options
+    ):
         self.model, self.processor = tiny.patched_model(family, place, wide=backend == "vllm", tied=tied)
         self.encoder = tiny.make_encoder(self.model, self.processor)
         self.prompts = tiny.encode_all(self.encoder, tiny.mixed_rows())
         self.sampling = replace(SAMPLING, excluded_ids=excluded_ids(self.model, self.processor))
-        self.sampler = TransformersRollout(self.model)
+        self.sampler = TransformersRollout(self.model, **options)
         if backend == "vllm":
-            self.sampler = VllmRollout(
-                self.model, self.encoder, EngineSettings(torch.device(place), dtype, 1024, EngineMemory(0.1))
-            )
+            settings = EngineSettings(torch.device(place), dtype, 1024, EngineMemory(0.1), leaves_partial=True)
+            self.sampler = VllmRollout(self.model, self.encoder, settings)
 
     def generate(self, **changes):
         self.sampler.sync_weights()

@@ -24,6 +24,11 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=f"needs {need}"))
 
 
+def pytest_configure(config):
+    # A fast path that gave way to its twin would otherwise pass its tests unseen.
+    config.addinivalue_line("filterwarnings", "error:polia.*a slower route is taken")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

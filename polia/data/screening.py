@@ -42,7 +42,7 @@ class Screened(NamedTuple):
     fingerprints: list[Any]  # likewise; kept so that the split need not read the images again
 
 
-def screen(rows: Rows, check: Callable[[Row, list[Size]], None], *, skip_bad: bool, progress: bool) -> Screened:
+def screen(rows: Rows, check: Callable[[Row, list[Size]], object], *, skip_bad: bool, progress: bool) -> Screened:
     """`check` raises PoliaError for a row that it cannot use."""
     faults, all_sizes, fingerprints = [], [], []
     files, clipped = _Files(), Counter[Table]()

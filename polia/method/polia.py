@@ -1,7 +1,7 @@
 """POLIA: GRPO, plus an advantage per object on the tokens of each bounding box."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from ..models.loading import frozen_copy
 from ..planning.job import AuxJob
 from ..planning.shapes import Shape
 from ..report.samples import Group
+from ..rollout.reading import Rollout
 from ..rollout.sampler import Sampler
 from ..scoring.judge import Judge
 from ..training.batches import Batch, add_logprobs
@@ -52,6 +53,11 @@ class Polia(Method):
         copies = self.aux_phase and not self.args.lora_rank
         self.reference = frozen_copy(policy, self.args.compute_dtype) if copies else policy
         return {"reference model": AuxModel(self.reference)} if copies else {}
+
+    def start_rewards(self, group: Callable[[], list[Rollout]]) -> None:
+        if self._rewards.early:
+            rollouts = group()
+            self._rewards.start([self.encoder.opening + rollout.text for rollout in rollouts], rollouts[0].prompt)
 
     def reward(self, batches: list[Batch]) -> None:
         if not (rollouts := [rollout for batch in batches for rollout in batch.rollouts]):

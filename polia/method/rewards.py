@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
+from itertools import groupby
+from typing import Any
 
 from ..data.images import Size
 from ..data.rows import Row, is_proper
@@ -11,6 +14,7 @@ from ..scoring.answers import is_correct
 from ..scoring.boxes import USUAL_FRAME, answer_iou, find_boxes
 from ..scoring.judge import Judge
 from ..scoring.tags import extract_answer, unquoted
+from .early_scores import EarlyScores
 
 # None or NaN is a score that could not be computed. Its rollout stays out of the group's statistics.
 Reward = Callable[[list[str], list[Row]], Sequence[float | None]]
@@ -67,10 +71,16 @@ class WeightedRewards:
                 function, "__name__", "judge" if isinstance(function, Judge) else type(function).__name__
             ).removesuffix("_reward")
             self.terms[f"{name}_{number}" if name in self.terms else name] = function, weight
+        overlapped = {name: x for name, (x, _) in self.terms.items() if getattr(x, "overlaps_sampling", False)}
+        self.early = {name: EarlyScores(partial(_score_pairs, name, x)) for name, x in overlapped.items()}
 
     @property
     def needs_answers(self) -> bool:
         return any(_scores_answers(function) and weight for function, weight in self.terms.values())
+
+    def start(self, completions: list[str], prompt: Prompt) -> None:
+        for early in self.early.values():
+            early.start(id(prompt), [(completion, prompt.row) for completion in completions])
 
     def __call__(
         self, completions: list[str], rows: list[Row], prompts: Sequence[Prompt] = ()
@@ -79,7 +89,11 @@ class WeightedRewards:
         terms, frames = {}, [prompt.frame_size for prompt in prompts]
         for name, (function, _) in self.terms.items():
             own = list(completions), list(rows)  # a reward may edit them
-            returned = format_reward(*own, frames) if function is format_reward else function(*own)
+            if name in self.early and prompts:
+                groups = groupby(zip(prompts, completions, strict=True), key=lambda pair: id(pair[0]))
+                returned: Any = self.early[name].take([(key, [(y, x.row) for x, y in group]) for key, group in groups])
+            else:
+                returned = format_reward(*own, frames) if function is format_reward else function(*own)
             terms[name] = _checked(name, returned, len(rows))
             for index, prompt in enumerate(prompts if _scores_answers(function) else ()):
                 if prompt.row.answer_box:  # only the prompt tells what the model's coordinates count
@@ -88,6 +102,10 @@ class WeightedRewards:
                 function.check()  # a lost call costs only its rollout, but a judge that is gone ends the run
         weighted = [(terms[name], weight) for name, (_, weight) in self.terms.items() if weight]
         return [sum(weight * scores[i] for scores, weight in weighted) for i in range(len(rows))], terms
+
+
+def _score_pairs(name: str, function: Reward, pairs: list[tuple[str, Row]]) -> list[float]:
+    return _checked(name, function([text for text, _ in pairs], [row for _, row in pairs]), len(pairs))
 
 
 def _scores_answers(function: Reward) -> bool:

@@ -27,15 +27,19 @@ _PREFIX = "base_model.model."  # of every key in peft's files
 _NOTES_FILE = "polia.json"
 
 
-def add_adapters(model: PreTrainedModel, rank: int, alpha: float, targets: Sequence[str] | None) -> None:
+def add_adapters(
+    model: PreTrainedModel, rank: int, alpha: float, targets: Sequence[str] | None, *, freeze_vision: bool = False
+) -> None:
     """On each trained linear layer but the head, or on those whose names end in one of `targets`."""
     head, is_quantized = model.get_output_embeddings(), bits_of(model.config)
+    # A quantised layer never needs a gradient, so it cannot tell whether it is frozen.
+    frozen = set(model.get_encoder(modality="image").modules() if freeze_vision else ())
     names = [
         name
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear)
         and module is not head
-        and (module.weight.requires_grad if type(module) is nn.Linear else is_quantized)
+        and (module.weight.requires_grad if type(module) is nn.Linear else is_quantized and module not in frozen)
     ]
     if targets:
         chosen = {target: [name for name in names if f".{name}".endswith(f".{target}")] for target in targets}

@@ -3,8 +3,7 @@
 On a CPU, or without autocast, each calls the layer's own forward.
 """
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -15,6 +14,8 @@ from transformers import PreTrainedModel
 
 from polia_kernels.fast_paths import FastPath, noise, with_gradients
 from polia_kernels.flash_attention import Lengths, can_flash, flash
+
+from .patches import replace_forward
 
 # By class: the name of its epsilon, and what it adds to its weight.
 _NORMS = {
@@ -32,20 +33,15 @@ def speed_up_layers(model: PreTrainedModel) -> None:
     # Not the last norm, whose output is the caller's and keeps its precision.
     for layer in (*model.get_encoder(modality="image").modules(), *model.get_decoder().layers.modules()):
         if type(layer).__name__ in _NORMS:
-            _replace_forward(layer, _normalize)
+            replace_forward(layer, _normalize)
         elif type(layer) is nn.Conv3d and layer.groups == 1 and not any(layer.padding):
-            _replace_forward(layer, _embed_patches)
+            replace_forward(layer, _embed_patches)
 
 
 def batch_tower_windows(model: PreTrainedModel) -> None:
     for layer in model.get_encoder(modality="image").modules():
         if type(layer).__name__ in _TOWER_ATTENTIONS and layer.config._attn_implementation == "sdpa":
-            _replace_forward(layer, _attend_within_windows)
-
-
-def _replace_forward(layer: nn.Module, forward: Callable[..., Tensor]) -> None:
-    """Unless it has been replaced already, here or by another library."""
-    vars(layer).setdefault("forward", partial(forward, layer))
+            replace_forward(layer, _attend_within_windows)
 
 
 def _applies_to(inputs: Tensor) -> bool:

@@ -118,7 +118,7 @@ def load_model(
     base, config = base_model_of(name), load_config(name)
     with _loading(name) as path:
         if base is None:
-            options = {"dtype": dtype} | quantization.loading_options(config, bits, device)
+            options = {"dtype": dtype, "use_kernels": False} | quantization.loading_options(config, bits, device)
             model, found = AutoModelForImageTextToText.from_pretrained(
                 path, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
@@ -133,6 +133,8 @@ def load_model(
 
 
 def patch_model(model: PreTrainedModel) -> PreTrainedModel:
+    # With the hub's kernels on, as newer transformers loads a model, each train() and eval() would undo the patches.
+    model.use_kernels = False
     for patch in family_of(model.config).patches if can_pack(model.config) else ():
         patch(model)
     return model

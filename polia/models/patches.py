@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import softplus
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -39,18 +39,32 @@ AttentionInterface.register(ATTENTION, _dispatch)
 AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 
+def replace_forward(layer: nn.Module, forward: Callable[..., Tensor]) -> None:
+    """Unless it has been replaced already, here or by another library."""
+    if getattr(layer.forward, "__func__", None) is type(layer).forward:
+        vars(layer)["forward"] = partial(forward, layer)
+
+
 def route_attention(model: PreTrainedModel) -> None:
     """A call to the model may then bring its own attention, as `polia_attend` and `polia_recur`."""
     model.set_attn_implementation({"text_config": ATTENTION})
-    for block in model.get_decoder().layers if has_linear_attention(model) else ():
+    for block in model.get_decoder().layers if has_linear_attention(model.config) else ():
         if layer := getattr(block, "linear_attn", None):
-            forward = vars(layer).setdefault("forward", partial(_recurrent_forward, layer))
-            if getattr(forward, "func", None) is not _recurrent_forward:
-                raise PoliaError("another library has replaced the linear-attention layers' forward")
+            replace_forward(layer, _recurrent_forward)
+    check_routing(model)
 
 
-def has_linear_attention(model: PreTrainedModel) -> bool:
-    return "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ())
+def check_routing(model: PreTrainedModel) -> None:
+    """With their own attention, the layers would read a packed sequence as one text, and say nothing."""
+    if model.config.get_text_config()._attn_implementation != ATTENTION:
+        raise PoliaError("the model's attention is not polia's; do not switch it once the trainer has the model")
+    for block in model.get_decoder().layers if has_linear_attention(model.config) else ():
+        if hasattr(block, "linear_attn") and getattr(block.linear_attn.forward, "func", None) is not _recurrent_forward:
+            raise PoliaError("another library has replaced the linear-attention layers' forward")
+
+
+def has_linear_attention(config: PreTrainedConfig) -> bool:
+    return "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
 
 
 def _recurrent_forward(

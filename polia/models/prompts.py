@@ -83,6 +83,7 @@ class Prompt:
     frame_size: Size  # the same image's width and height in the model's coordinates
     images: tuple[Image.Image, ...] = ()  # decoded, so that nothing has to open them again
     prepared: Any = None  # what the method has made of the row ahead of its step
+    index: int | None = None  # of its row, among the run's
 
     @property
     def scale(self) -> list[float]:

@@ -46,7 +46,7 @@ class Forward:
         count = self.patches if in_tower else self.tokens
         mlp = count * self.compute * block.mlp * (3 if block.is_gated else 2)
         if block.state:
-            mixer = count * (4 * _DELTA_RULE_PASSING + 8 * self.compute) * block.queries
+            mixer: float = count * (4 * _DELTA_RULE_PASSING + 8 * self.compute) * block.queries
         else:  # the rotary embedding runs in fp32
             mixer = count * 4 * 4 * block.queries + (0 if in_tower else self._gathered(block))
         return count * (3 * self.residual + self.compute) * block.hidden + max(mlp, mixer)

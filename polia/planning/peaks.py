@@ -41,8 +41,10 @@ def _micro_batch(job: Job, shape: Shape, residual: int, aux: AuxJob = _NO_AUX) -
     keys = prompt + views * members * (prompt + completion)
     if not shape.packs:
         tokens, patches = keys - prompt, views * members * patches
-    sizes = (round(groups * size) for size in (tokens, keys, patches))
-    return Forward(shape, *sizes, job.compute_bytes, residual, job.device == "cuda"), round(groups * members)
+    tokens, keys, patches = (round(groups * size) for size in (tokens, keys, patches))
+    return Forward(shape, tokens, keys, patches, job.compute_bytes, residual, job.device == "cuda"), round(
+        groups * members
+    )
 
 
 def _logits(job: Job, shape: Shape, rollouts: int, bytes_per_logit: int) -> float:
@@ -114,7 +116,7 @@ def _decoding(job: Job, prompts: int, group_size: int) -> float:
     """With our own decoder."""
     shape, rollouts = job.policy, prompts * group_size
     if job.shard:
-        copies = job.compute_bytes * shape.sizes.total()
+        copies: float = job.compute_bytes * shape.sizes.total()
     elif job.device == "cpu" and job.compute_bytes == 4:  # prepacked
         parts = [
             "linear",
@@ -124,7 +126,7 @@ def _decoding(job: Job, prompts: int, group_size: int) -> float:
         ]
         copies = 4 * sum(size for part, size in shape.sizes.items() if part in parts)
     else:
-        copies = weights.cast_bytes(job, "decoder", "tower", "linear", weights.lm_head_part(shape))
+        copies = weights.cast_bytes(job, "decoder", weights.lm_head_part(shape))
     at_once = min(prompts * job.prompt_tokens, max(job.prompt_tokens, min(PREFILL_TOKENS, job.micro_batch_tokens)))
     prefill = _kv_cache(job, prompts, 0) + _prefill(job, at_once, _residual(job))
     logits = 2 * 4 * shape.vocab * max(rollouts, _VERIFIED_TOKENS * (job.device == "cuda"))
@@ -145,7 +147,7 @@ def engine(job: Job) -> Engine:
     # vLLM keeps a second recurrent state for each sequence, and does not start without room for the longest one.
     needed = _kv_cache(job, -(-sequences // job.group_size), sequences)
     kv_cache = max(needed * (2 if any(block.state for block in shape.blocks) else 1.1), 2 * _kv_cache(job, 1, 1))
-    own = job.compute_bytes * (shape.sizes.total() - shape.sizes["lm_head"] + shape.vocab * shape.hidden)
+    own: float = job.compute_bytes * (shape.sizes.total() - shape.sizes["lm_head"] + shape.vocab * shape.hidden)
     own += 4 * shape.vocab * (shape.hidden + 4 * sequences)  # the lm_head runs in fp32
     own += _VLLM_GRAPHS + _prefill(job, max(VLLM_BATCH_TOKENS, job.prompt_tokens), job.compute_bytes)
     return Engine(job.vllm_bytes or own + kv_cache, int(kv_cache), sequences)

@@ -48,7 +48,7 @@ def _budgets(job: Job) -> dict[int, int]:
 def _candidates(job: Job, free: Collection[str]) -> Iterator[Job]:
     """The cheapest first."""
     costs = {name: own for name, own in (_COSTS | {"micro_batch_tokens": _budgets(job)}).items() if name in free}
-    choices = [dict(zip(costs, values, strict=True)) for values in product(*costs.values())]
+    choices: list[dict[str, Any]] = [dict(zip(costs, values, strict=True)) for values in product(*costs.values())]
     for choice in sorted(choices, key=lambda choice: sum(costs[name][value] for name, value in choice.items())):
         candidate = replace(job, **choice)
         if not (candidate.shard and (candidate.offload_optimizer or candidate.offload_aux_model)):

@@ -14,8 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from polia_kernels.fast_paths import FastPath, noise, with_gradients
 from polia_kernels.flash_attention import Lengths, can_flash, flash, tokens_first
 
-from ..errors import PoliaError
-from ..models.patches import ATTENTION, Attend, Recur, has_linear_attention
+from ..models.patches import Attend, Recur, check_routing, has_linear_attention
 from .layout import Placement, by_size, gather_rows
 
 # Fused attention kernels copy a mask whose rows are not a multiple of this long.
@@ -24,11 +23,10 @@ KEY_ALIGNMENT = 8
 
 def forward_with(model: PreTrainedModel, attend: Attend, recur: Recur, **inputs: Tensor) -> Tensor:
     """The last hidden states [B, L, H], with `attend` and `recur` as the language model's two kinds of attention."""
-    if model.config.get_text_config()._attn_implementation != ATTENTION:
-        raise PoliaError("the model's attention is not polia's; do not switch it once the trainer has the model")
+    check_routing(model)
     # Any 4-D mask keeps transformers from building its own, of the sequence's length squared.
     unused_mask = torch.ones((1, 1, 1, 1), dtype=torch.bool, device=model.device)
-    hooks = {"polia_attend": attend} | ({"polia_recur": recur} if has_linear_attention(model) else {})
+    hooks = {"polia_attend": attend} | ({"polia_recur": recur} if has_linear_attention(model.config) else {})
     outputs = model.base_model(**inputs, **hooks, attention_mask=unused_mask, use_cache=False)
     return outputs.last_hidden_state
 

@@ -110,15 +110,15 @@ class _Batch(NamedTuple):
 class TreeRecurrence:
     """Runs the tree level by level, segments of similar length as one padded batch."""
 
-    def __init__(self, placements: Sequence[Placement], device: torch.device) -> None:
+    def __init__(self, placements: Sequence[Placement], device: torch.device, ends: Sequence[range] = ()) -> None:
+        """`ends` are the segments whose last states are wanted."""
         self._placements = [segment for segment in placements if segment.own]
-        self._device = device
+        self._device, self._ends = device, ends
 
     @cached_property
     def _plan(self) -> tuple[list[_Batch], Tensor, Tensor]:
-        """The batches, where each token of the sequence lies in their outputs, and each root's state."""
-        roots = [segment.own for segment in self._placements if not segment.ancestors]
-        needed = {*roots, *(segment.ancestors[-1] for segment in self._placements if segment.ancestors)}
+        """The batches, where each token of the sequence lies in their outputs, and each end's state."""
+        needed = {*self._ends, *(segment.ancestors[-1] for segment in self._placements if segment.ancestors)}
         state_of: dict[range, int] = {}
         batches = []
         by_depth = sorted(self._placements, key=lambda segment: len(segment.ancestors))
@@ -138,14 +138,15 @@ class TreeRecurrence:
         slots = torch.cat([batch.real.flatten() for batch in batches]).nonzero()[:, 0]
         order = slots[torch.cat([batch.places.flatten() for batch in batches])[slots].argsort()]
         batches = [_Batch(*(part.to(self._device) for part in batch)) for batch in batches]
-        return batches, order.to(self._device), torch.tensor([state_of[root] for root in roots], device=self._device)
+        ends = torch.tensor([state_of[end] for end in self._ends], dtype=torch.int64, device=self._device)
+        return batches, order.to(self._device), ends
 
     def __call__(self, layer: nn.Module, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         return self.run(layer, mixed, decay, beta)[0]
 
     def run(self, layer: Any, mixed: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, RecurrentState]:
-        """The sequence's outputs, and what each root left behind."""
-        batches, order, roots = self._plan
+        """The sequence's outputs, and what each of `ends` left behind."""
+        batches, order, ends = self._plan
         states = RecurrentState(
             mixed.new_zeros((1, layer.conv_kernel_size - 1, mixed.shape[1])),
             decay.new_zeros((1, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)),
@@ -159,4 +160,4 @@ class TreeRecurrence:
             )
             outputs.append(own.flatten(0, 1))
             states = RecurrentState(*(torch.cat([old, new[batch.kept]]) for old, new in zip(states, left, strict=True)))
-        return torch.cat(outputs).index_select(0, order), RecurrentState(*(part[roots] for part in states))
+        return torch.cat(outputs).index_select(0, order), RecurrentState(*(part[ends] for part in states))

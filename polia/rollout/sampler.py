@@ -17,10 +17,10 @@ from ..models.prompts import Prompt, PromptEncoder, PromptSettings
 from ..models.quantization import bits_of
 from ..planning.peaks import PREFILL_TOKENS, Engine
 from ..settings import option
-from .interface import RolloutBackend, Sampling
+from .interface import Completion, OnFinished, RolloutBackend, Sampling
 from .reading import Rollout, read_rollout
-from .transformers_backend import TransformersRollout
-from .vllm_backend import EngineMemory, EngineSettings, VllmRollout
+from .transformers_backend import TransformersRollout, takes_drafts
+from .vllm_backend import EngineMemory, EngineSettings, VllmRollout, vllm_takes_drafts
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,9 @@ class SamplerSettings(PromptSettings):
     rollout: Literal["auto", "vllm", "transformers"] = option("auto", "By default vLLM, if it and a GPU are present.")
     vllm_memory: Share | None = option(None, "The share of the GPU's memory that vLLM takes. By default what it needs.")
     load_in_4bit: bool = option(False, "Quantise the decoder's layers to 4 bits. Training then needs lora_rank.")
+    draft_tokens: Annotated[int, Field(ge=0, lt=16)] | None = option(
+        None, "Guessed tokens that each decode step verifies. By default as many as pay; 0 for none."
+    )
     vision_cache_gb: Annotated[float, Field(ge=0)] = option(4.0, "Host memory for a frozen vision tower's outputs.")
 
     @property
@@ -49,6 +52,10 @@ class SamplerSettings(PromptSettings):
         return PREFILL_TOKENS
 
     @property
+    def leaves_partial(self) -> bool:
+        return False
+
+    @property
     def distributed(self) -> bool:
         return False
 
@@ -58,7 +65,7 @@ def wants_vllm(settings: SamplerSettings, config: PreTrainedConfig, *, on_gpu: b
         if settings.rollout == "vllm":
             raise PoliaError("vLLM cannot take quantised weights from polia; leave rollout unset")
         return False
-    suits = on_gpu and family_of(config).in_vllm and find_spec("vllm") is not None
+    suits = on_gpu and not settings.draft_tokens and family_of(config).in_vllm and find_spec("vllm") is not None
     return settings.rollout == "vllm" or (settings.rollout == "auto" and suits)
 
 
@@ -87,6 +94,10 @@ class Sampler:
             raise PoliaError('rollout is vllm, which is not installed: pip install -e ".[vllm]"')
         if not self.uses_vllm:
             settings.refuse_changed("without vLLM", "vllm_memory")
+        if settings.draft_tokens and not takes_drafts(config):
+            raise PoliaError(f"draft_tokens: {config.model_type} cannot take back a rejected token")
+        if settings.draft_tokens and self.uses_vllm and not vllm_takes_drafts():
+            raise PoliaError("draft_tokens needs vLLM 0.36 or later; or set rollout to transformers")
         self._memory = EngineMemory(settings.vllm_memory, max_num_seqs=default_batch_size(vllm=True))
 
     def follow(self, engine: Engine | None, *, sleeps: bool) -> None:
@@ -105,13 +116,15 @@ class Sampler:
         logger.info("Rollout back end: %s.", "vllm" if self.uses_vllm else "transformers")
         self.stop_ids = vocabulary.stop_ids(model, processor.tokenizer)
         self.excluded_ids = vocabulary.excluded_ids(model, processor)
-        self._dtype, self._casts = dtype, model.get_input_embeddings().weight.dtype != dtype
+        self._dtype = dtype
         if self.uses_vllm:
             length = settings.max_prompt_length + settings.max_completion_length
-            engine = EngineSettings(self._device, dtype, length, self._memory, seed, settings.distributed)
+            modes = settings.distributed, settings.leaves_partial, settings.draft_tokens
+            engine = EngineSettings(self._device, dtype, length, self._memory, seed, *modes)
             self.backend = VllmRollout(model, self.encoder, engine)
         else:
-            self.backend = TransformersRollout(model, (self._device, dtype) if shard else None)
+            copy_to, budget = (self._device, dtype) if shard else None, min(PREFILL_TOKENS, settings.token_budget)
+            self.backend = TransformersRollout(model, copy_to, settings.draft_tokens, budget)
 
     def sync_weights(self) -> None:
         self.backend.sync_weights()
@@ -119,14 +132,25 @@ class Sampler:
     def sleep(self) -> None:
         self.backend.sleep()
 
-    def sample(
-        self, prompts: Sequence[Prompt], group_size: int = 1, temperature: float = 0, seed: int = 0
-    ) -> list[list[Rollout]]:
+    def sampling(self, group_size: int, temperature: float, seed: int) -> Sampling:
         limit = self._settings.max_completion_length
-        sampling = Sampling(group_size, limit, temperature, self.stop_ids, self.excluded_ids, seed)
-        with torch.autocast(self._device.type, self._dtype, enabled=self._casts):
-            groups = self.backend.generate(prompts, sampling) if prompts else []
-        return [
-            [read_rollout(prompt, completion, self.encoder.vocabulary) for completion in group]
-            for prompt, group in zip(prompts, groups, strict=True)
-        ]
+        return Sampling(group_size, limit, temperature, self.stop_ids, self.excluded_ids, seed)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, self._dtype, self._dtype != torch.float32, cache_enabled=False)
+
+    def read(self, prompt: Prompt, completions: Sequence[Completion]) -> list[Rollout]:
+        return [read_rollout(prompt, completion, self.encoder.vocabulary) for completion in completions]
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        group_size: int = 1,
+        temperature: float = 0,
+        seed: int = 0,
+        on_finished: OnFinished = lambda _: None,
+    ) -> list[list[Rollout]]:
+        sampling = self.sampling(group_size, temperature, seed)
+        with self.autocast():
+            groups = self.backend.generate(prompts, sampling, on_finished) if prompts else []
+        return [self.read(prompt, group) for prompt, group in zip(prompts, groups, strict=True)]

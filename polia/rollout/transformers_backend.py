@@ -1,37 +1,48 @@
 """Samples from the trainer's own model, so there are no weights to copy."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from polia_kernels.head import Head, compute_dtype
+from polia_kernels.head import compute_dtype
 
-from ..errors import DivergedError
 from ..models.families import can_pack
-from ..models.prompts import Prompt
+from ..models.patches import has_linear_attention
 from ..models.sharding import UnshardedCopy
-from ..segments import Segment
+from ..planning.peaks import PREFILL_TOKENS
 from .decoders import CopyingDecoder, Decoder, SharedPrefixDecoder
-from .interface import Completion, Sampling
-from .linears import prepack_linear, prepacked_linears
+from .drafts import Drafter, newest
+from .draws import Draws, uniforms
+from .interface import OnFinished, Partial, PartialGroup, RolloutBackend, Sampling
+from .linears import prepacked_linears
+from .prefill import Start, prefill
 
 # Reading tokens makes the host wait for the GPU, and then the GPU for the host. So it reads several at once.
-_GPU_TOKENS_PER_READ = 8
-# On a CPU `multinomial` draws a number for every token, which for a large vocabulary costs more than the lm_head.
-_LARGEST_CPU_MULTINOMIAL = 4096
-
-_Unfinished = tuple[list[int], list[float]]  # a rollout's tokens so far, and their log-probs
+_STEPS_PER_READ = {"cuda": 8, "cpu": 1}
 
 
-class TransformersRollout:
+def takes_drafts(config: PreTrainedConfig) -> bool:
+    """A recurrent state, or transformers' own cache, cannot give a rejected token back."""
+    return can_pack(config) and not has_linear_attention(config)
+
+
+class TransformersRollout(RolloutBackend):
     """A sharded model is sampled from an unsharded copy, so that ranks need not keep step."""
 
-    def __init__(self, model: PreTrainedModel, copy_to: tuple[torch.device, torch.dtype] | None = None) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        copy_to: tuple[torch.device, torch.dtype] | None = None,
+        draft_tokens: int | None = None,
+        prefill_tokens: int = PREFILL_TOKENS,
+    ) -> None:
         self._copy = UnshardedCopy(model, *copy_to) if copy_to else None
         self._model = self._copy.model if self._copy else model
+        self._draft_tokens, self._prefill_tokens = draft_tokens if takes_drafts(model.config) else 0, prefill_tokens
+        # Evaluation has its own, so that it cannot change how training rounds.
+        self._greedy_history: tuple[list[int], ...] = ()
 
     def sync_weights(self) -> None:
         if self._copy:
@@ -42,95 +53,97 @@ class TransformersRollout:
             self._copy.release()
 
     @torch.no_grad()
-    def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
-        model = self._model
-        was_training = model.training
+    def extend(self, groups: Sequence[PartialGroup], sampling: Sampling, on_finished: OnFinished) -> None:
+        model, was_training = self._model, self._model.training
+        history = self.history if sampling.temperature else self._greedy_history
         model.eval()
         try:
-            sampler = _TokenSampler(model, sampling)
-            # A cached tower seldom runs, and must round alike wherever it does.
-            with prepacked_linears(model.get_decoder() if getattr(model, "vision_cache", None) else model.base_model):
-                decoders = _decoders(model, [prompt.segment for prompt in prompts], sampling.max_tokens)
-                return [group for groups in map(sampler.complete, decoders) for group in groups]
+            draws = Draws(model.get_output_embeddings(), sampling)
+            drafter = Drafter(groups, history, sampling.excluded_ids, self._draft_tokens, model.device)
+            with self._decoders(groups, sampling.max_tokens) as decoders:
+                any(self._decode(*pair, draws, drafter, sampling, on_finished) for pair in decoders)
         finally:
             model.train(was_training)
+        if self._draft_tokens != 0:
+            setattr(self, "history" if sampling.temperature else "_greedy_history", newest(history, groups))
+
+    @contextmanager
+    def _decoders(
+        self, groups: Sequence[PartialGroup], max_tokens: int
+    ) -> Iterator[Iterator[tuple[Decoder, Sequence[PartialGroup]]]]:
+        """Each with the groups that it decodes."""
+        model = self._model
+        starts = [Start(x.prompt.segment, [own.token_ids for own in _running([x])]) for x in groups]
+        if can_pack(model.config) and (record := _static_route(model)) is not None:
+            from .static_decoder import StaticDecoder
+
+            with prepacked_linears(*(x.linear_attn for x in model.get_decoder().layers if hasattr(x, "linear_attn"))):
+                prefilled = prefill(model, starts, self._prefill_tokens)
+                yield iter([(StaticDecoder(model, prefilled, max_tokens, record=record), groups)])
+            return
+        # A cached tower seldom runs, and must round alike wherever it does.
+        with prepacked_linears(model.get_decoder() if getattr(model, "vision_cache", None) else model.base_model):
+            if can_pack(model.config):
+                yield iter([(SharedPrefixDecoder(model, prefill(model, starts, self._prefill_tokens)), groups)])
+                return
+            for rollout in _running(groups):  # only another back end can have left one partial
+                rollout.token_ids, rollout.logprobs, rollout.carried = [], [], 0
+            yield ((CopyingDecoder(model, x.prompt.segment, len(_running([x]))), [x]) for x in groups)
+
+    def _decode(
+        self,
+        decoder: Decoder,
+        groups: Sequence[PartialGroup],
+        draws: Draws,
+        drafter: Drafter,
+        sampling: Sampling,
+        on_finished: OnFinished,
+    ) -> bool:
+        """Returns whether `on_finished` has ended the sampling."""
+        running, device, drafts = _running(groups), self._model.device, None
+        drawn = [draws(decoder.first_states[:, None], uniforms(running, 1).to(device))]
+        while True:
+            self.decode_steps += len(drawn)
+            tokens, logprobs = (torch.cat(part, dim=1).tolist() for part in zip(*drawn, strict=True))
+            outcomes = zip(running, tokens, logprobs, drafts or tokens, strict=True)
+            rejected = [_accept(*outcome, sampling.stop_ids) for outcome in outcomes]
+            kept = [index for index, rollout in enumerate(running) if not rollout.is_done]
+            if len(kept) < len(running):
+                done, groups = [x for x in groups if x.is_done], [x for x in groups if not x.is_done]
+                if (is_enough := any(list(map(on_finished, done)))) or not kept:
+                    return is_enough
+            if len(kept) < len(running) or any(rejected):
+                decoder.keep(torch.tensor(kept), torch.tensor([rejected[index] for index in kept]))
+                running = [running[index] for index in kept]
+            if drafts := drafter.guess(running):
+                inputs = torch.tensor([[x.token_ids[-1], *own] for x, own in zip(running, drafts, strict=True)])
+                shares = uniforms(running, inputs.shape[1]).to(device)
+                drawn = [draws(decoder.advance(inputs.to(device)), shares)]
+                continue
+            steps = min(_STEPS_PER_READ[device.type], max(x.limit - len(x.token_ids) for x in running))
+            last, drawn = torch.tensor([x.token_ids[-1:] for x in running], device=device), []
+            for shares in uniforms(running, steps).to(device).split(1, dim=1):
+                drawn.append(draws(decoder.advance(drawn[-1][0] if drawn else last), shares))
 
 
-def _decoders(model: PreTrainedModel, prompts: Sequence[Segment], max_tokens: int) -> Iterator[Decoder]:
-    if not can_pack(model.config):
-        yield from (CopyingDecoder(model, prompt) for prompt in prompts)
-    elif model.device.type == "cuda":
-        from .static_decoder import StaticDecoder  # needs Triton
-
-        yield StaticDecoder(model, prompts, max_tokens)
-    else:
-        yield SharedPrefixDecoder(model, prompts)
+def _running(groups: Sequence[PartialGroup]) -> list[Partial]:
+    return [member for group in groups for member in group.members if not member.is_done]
 
 
-def _projection(head: nn.Linear) -> Callable[[Tensor], Tensor]:
-    """States [N, H] -> fp32 logits [N, V], the same that the loss will see."""
-    dtype = compute_dtype(head.weight)
-    prepacked = prepack_linear(head) if dtype == torch.float32 else None
-    return prepacked or Head(head.weight, head.bias, dtype).logits
+def _accept(rollout: Partial, tokens: list[int], logprobs: list[float], fed: list[int], stops: frozenset[int]) -> int:
+    """Each token was drawn as if those `fed` had come before it. Returns how many were drawn in vain."""
+    for index, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True)):
+        rollout.append(token, logprob, stops)
+        if rollout.is_done or fed[index : index + 1] != [token]:
+            return len(tokens) - index - 1
+    return 0
 
 
-class _TokenSampler:
-    def __init__(self, model: PreTrainedModel, sampling: Sampling) -> None:
-        self._project = _projection(model.get_output_embeddings())
-        self._sampling = sampling
-        self._excluded = torch.tensor(sampling.excluded_ids, dtype=torch.int64, device=model.device)
-        self._generator = torch.Generator(model.device).manual_seed(sampling.seed)
-        self._tokens_per_read = _GPU_TOKENS_PER_READ if model.device.type == "cuda" else 1
+def _static_route(model: PreTrainedModel) -> bool | None:
+    """None where the static decoder cannot be used, and otherwise whether it gets CUDA graphs."""
+    if model.device.type != "cuda":
+        return None
+    from .static_decoder import CUDA_GRAPHS, DECODE_ATTENTION, can_record  # needs Triton
 
-    def complete(self, decoder: Decoder) -> list[list[Completion]]:
-        size, stop_ids = self._sampling.group_size, self._sampling.stop_ids
-        decoder.select(torch.arange(len(decoder.states)).repeat_interleave(size))
-        sequences: list[_Unfinished] = [([], []) for _ in range(len(decoder.states))]
-        running, unread = sequences, []
-        for remaining in reversed(range(self._sampling.max_tokens)):
-            tokens, logprobs = self._draw(decoder.states)
-            unread.append((tokens, logprobs))
-            if len(unread) == self._tokens_per_read or not remaining:
-                self._extend(running, unread)
-                unread.clear()
-                unfinished = [index for index, (token_ids, _) in enumerate(running) if token_ids[-1] not in stop_ids]
-                if not unfinished or not remaining:
-                    break
-                if len(unfinished) < len(running):
-                    decoder.select(torch.tensor(unfinished))
-                    running, tokens = [running[index] for index in unfinished], tokens[unfinished]
-            decoder.advance(tokens)
-        completions = [Completion(ids, logprobs, truncated=ids[-1] not in stop_ids) for ids, logprobs in sequences]
-        return [completions[start : start + size] for start in range(0, len(completions), size)]
-
-    def _extend(self, sequences: list[_Unfinished], steps: list[tuple[Tensor, Tensor]]) -> None:
-        """Adds each step's tokens and log-probs to the sequences, up to a sequence's end token."""
-        tokens, logprobs = (torch.stack(part, dim=1).tolist() for part in zip(*steps, strict=True))
-        for sequence, own_tokens, own_logprobs in zip(sequences, tokens, logprobs, strict=True):
-            for token, logprob in zip(own_tokens, own_logprobs, strict=True):
-                if not math.isfinite(logprob):
-                    raise DivergedError("the model's logits are not finite; if training diverged, lower learning_rate")
-                sequence[0].append(token)
-                sequence[1].append(logprob)
-                if token in self._sampling.stop_ids:
-                    break
-
-    def _draw(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """States [N, H] -> tokens [N] and their log-probs [N]."""
-        temperature = self._sampling.temperature
-        logits = self._project(states).index_fill_(1, self._excluded, -torch.inf)
-        logprobs = logits.div_(temperature or 1.0).log_softmax(dim=1)
-        if temperature == 0:
-            tokens = logprobs.argmax(dim=1, keepdim=True)
-        else:
-            # NaN is cleared because multinomial would answer it by disabling the GPU. The caller reports it.
-            tokens = self._choose(logprobs.exp().nan_to_num_(nan=1.0))
-        return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
-
-    def _choose(self, probabilities: Tensor) -> Tensor:
-        """[N, V] -> [N, 1]."""
-        if probabilities.is_cuda or probabilities.shape[1] <= _LARGEST_CPU_MULTINOMIAL:
-            return torch.multinomial(probabilities, 1, generator=self._generator)
-        cumulative = probabilities.cumsum(dim=1, dtype=torch.float64)
-        shares = torch.rand((len(cumulative), 1), dtype=torch.float64, generator=self._generator)
-        return torch.searchsorted(cumulative, shares * cumulative[:, -1:], right=True)
+    case = model.device, model, model.num_parameters(), compute_dtype(model.get_input_embeddings().weight)
+    return can_record(model) and CUDA_GRAPHS.is_on(*case) if DECODE_ATTENTION.is_on(*case) else None

@@ -7,27 +7,35 @@ import math
 import os
 import random
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+from uuid import uuid4
 
 import numpy as np
 import torch
 from huggingface_hub import cached_assets_path
 from transformers import PreTrainedModel
 
-from ..errors import DivergedError, PoliaError
+from ..errors import PoliaError
 from ..models.adapters import merged_weights
-from ..models.prompts import Prompt, PromptEncoder
+from ..models.prompts import PromptEncoder
 from ..planning.peaks import VLLM_BATCH_TOKENS
-from .interface import Completion, Sampling
+from .interface import OnFinished, Partial, PartialGroup, RolloutBackend, Sampling
 
 logger = logging.getLogger(__name__)
 
 _MAX_EXCLUDED_IDS = 1024  # vLLM's limit on a logit bias
 _CPU_CACHE_BYTES = 1 << 30
+
+
+def vllm_takes_drafts() -> bool:
+    """Earlier releases refuse them together with a logit bias, which is how ids are excluded."""
+    return tuple(map(int, version("vllm").split(".")[:2])) >= (0, 36)
 
 
 @dataclass(frozen=True)
@@ -47,9 +55,17 @@ class EngineSettings:
     memory: EngineMemory
     seed: int = 0
     distributed: bool = False  # the process is a rank that torchrun or accelerate started
+    leaves_partial: bool = False  # sampling may end early, so tokens are read as they come
+    draft_tokens: int | None = None
 
 
-class VllmRollout:
+class _Request(NamedTuple):
+    group: PartialGroup
+    members: list[Partial]
+    prompt_ids: list[int]  # as the trainer has them
+
+
+class VllmRollout(RolloutBackend):
     """The engine starts at first use, with no weights of its own: it gets the policy's each time it wakes."""
 
     # vLLM can put only one engine per process to sleep, so a new one replaces the last.
@@ -110,6 +126,8 @@ class VllmRollout:
         }
         # On a CPU, a seeded request fails when its prefill is cut in two, so the batch is large.
         on_cpu = {"enforce_eager": True, "max_num_batched_tokens": 32_768, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        drafts = {"method": "ngram", "num_speculative_tokens": settings.draft_tokens, "prompt_lookup_max": 6}
+        drafts["prompt_lookup_min"] = 2
         try:
             self._engine = LLM(
                 str(_describe_model(self._model, self._encoder.processor)),
@@ -126,6 +144,7 @@ class VllmRollout:
                 logprobs_mode="processed_logprobs",  # the default ignores temperature
                 generation_config="vllm",
                 seed=settings.seed,
+                speculative_config=drafts if settings.draft_tokens else None,
                 max_num_seqs=settings.memory.max_num_seqs,
                 **(on_gpu if settings.device.type == "cuda" else on_cpu),
             )
@@ -145,43 +164,77 @@ class VllmRollout:
         self._engine.llm_engine.engine_core.shutdown()
         self._engine = VllmRollout._running = None
 
-    def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
-        from vllm import SamplingParams
-
+    def extend(self, groups: Sequence[PartialGroup], sampling: Sampling, on_finished: OnFinished) -> None:
         if len(sampling.excluded_ids) > _MAX_EXCLUDED_IDS:
             raise PoliaError(
                 f"this model has {len(sampling.excluded_ids)} ids that must not be sampled, and vLLM can exclude "
                 f"{_MAX_EXCLUDED_IDS}; set rollout to transformers"
             )
-        # A group's rollouts take consecutive seeds, so the groups' seeds must lie far apart.
-        seeds = np.random.default_rng(sampling.seed).integers(2**62, size=len(prompts)).tolist()
-        options = [
-            SamplingParams(
-                n=sampling.group_size,
-                max_tokens=sampling.max_tokens,
+        engine, waiting = self._engine.llm_engine, list(groups)
+        requests: dict[str, _Request] = {}
+        try:
+            with torch.autocast(self._settings.device.type, enabled=False):
+                for group in groups:
+                    requests |= self._submit(group, sampling)
+                while waiting:
+                    results = engine.step()
+                    self.decode_steps += 1
+                    for result in results:
+                        _read(result, requests[result.request_id], sampling)
+                    if any(output.finish_reason for result in results for output in result.outputs):
+                        done, waiting = [x for x in waiting if x.is_done], [x for x in waiting if not x.is_done]
+                        if any(list(map(on_finished, done))):
+                            break
+        finally:
+            if waiting:
+                engine.abort_request(list(requests))
+        if waiting:
+            engine.step()  # one may still be on its way, and would hold its blocks through the next reset
+
+    def _submit(self, group: PartialGroup, sampling: Sampling) -> dict[str, _Request]:
+        """Rollouts that have written the same go as one request, so that their images are processed once."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        alike, requests = defaultdict(list), {}
+        for member in (member for member in group.members if not member.is_done):
+            alike[tuple(member.token_ids), member.limit].append(member)
+        token_ids, images = self._encoder.unexpanded(group.prompt)
+        for (written, limit), members in alike.items():
+            options = SamplingParams(
+                n=len(members),
+                max_tokens=limit - len(written),
                 temperature=sampling.temperature,
                 stop_token_ids=sorted(sampling.stop_ids),
                 ignore_eos=True,  # the stop ids alone decide
                 logit_bias=dict.fromkeys(sampling.excluded_ids, -math.inf),
                 logprobs=0,
                 detokenize=False,
-                seed=seed,
+                # The members take consecutive seeds, and a rollout that goes on must not draw the same numbers again.
+                seed=(members[0].key + (len(written) << 32)) % 2**62,
+                output_kind=RequestOutputKind.DELTA if self._settings.leaves_partial else RequestOutputKind.FINAL_ONLY,
             )
-            for seed in seeds
-        ]
-        with torch.autocast(self._settings.device.type, enabled=False):
-            results = self._engine.generate([self._request(prompt) for prompt in prompts], options, use_tqdm=False)
-        for prompt, result in zip(prompts, results, strict=True):
-            if result.prompt_token_ids != prompt.segment.token_ids.tolist():
-                raise PoliaError(
-                    f"vLLM made {len(result.prompt_token_ids)} prompt tokens that differ from the trainer's "
-                    f"{len(prompt.segment.token_ids)} for {prompt.row.question!r:.80}; set rollout to transformers"
-                )
-        return [[_completion(output, sampling) for output in result.outputs] for result in results]
+            prompt: dict[str, Any] = {"prompt_token_ids": [*token_ids, *written]}
+            prompt |= {"multi_modal_data": {"image": images}} if images else {}
+            name, engine = uuid4().hex, self._engine.llm_engine
+            engine.add_request(name, engine.renderer.render_cmpl([prompt])[0], options)
+            requests[name] = _Request(group, members, [*group.prompt.segment.token_ids.tolist(), *written])
+        return requests
 
-    def _request(self, prompt: Prompt) -> dict[str, Any]:
-        token_ids, images = self._encoder.unexpanded(prompt)
-        return {"prompt_token_ids": token_ids} | ({"multi_modal_data": {"image": images}} if images else {})
+
+def _read(result: Any, request: _Request, sampling: Sampling) -> None:
+    group, members, prompt_ids = request
+    if prompt_ids and result.prompt_token_ids != prompt_ids:
+        raise PoliaError(
+            f"vLLM made {len(result.prompt_token_ids)} prompt tokens that differ from the trainer's "
+            f"{len(prompt_ids)} for {group.prompt.row.question!r:.80}; set rollout to transformers"
+        )
+    prompt_ids.clear()  # checked once
+    for output in result.outputs:
+        member = members[output.index]
+        for token, logprobs in zip(output.token_ids, output.logprobs or (), strict=True):
+            member.append(token, logprobs[token].logprob, sampling.stop_ids)
+        if output.finish_reason:  # also at the model's own limit on length
+            member.limit = len(member.token_ids)
 
 
 def _describe_model(model: PreTrainedModel, processor: Any) -> Path:
@@ -216,11 +269,3 @@ def _global_state_kept(device: torch.device) -> Iterator[None]:
     np.random.set_state(numpy)
     if precision == "tf32":
         torch.set_float32_matmul_precision("high")
-
-
-def _completion(output: Any, sampling: Sampling) -> Completion:
-    token_ids = list(output.token_ids)
-    logprobs = [step[token].logprob for token, step in zip(token_ids, output.logprobs, strict=True)]
-    if not all(map(math.isfinite, logprobs)):
-        raise DivergedError("the model's logits are not finite; if training diverged, lower learning_rate")
-    return Completion(token_ids, logprobs, truncated=token_ids[-1] not in sampling.stop_ids)

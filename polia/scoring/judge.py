@@ -95,6 +95,8 @@ class Judge:
         timeout: seconds for each try.
     """
 
+    overlaps_sampling = True
+
     def __init__(self, url: str, model: str, *, concurrency: int = 16, retries: int = 3, timeout: float = 60) -> None:
         _check_address(url)
         if not model:

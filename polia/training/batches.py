@@ -45,6 +45,9 @@ class Batch:
         self.token_ids = self._padded(sequences, torch.int64)
         self.mask = self._padded([[True] * len(sequence) for sequence in sequences], torch.bool)
         self.sampler_logprobs = self._padded([self._kept(x, x.completion.logprobs) for x in self.rollouts])
+        self.has_carried = any(rollout.completion.carried for rollout in self.rollouts)
+        carried = torch.tensor([[rollout.completion.carried] for rollout in self.rollouts], device=self.mask.device)
+        self.is_fresh = self.mask & (torch.arange(self.mask.shape[1], device=self.mask.device) >= carried)
 
     def is_masked(self, rollout: Rollout) -> bool:
         return rollout.completion.truncated and self.args.mask_truncated

@@ -22,6 +22,7 @@ from .. import run_folder
 from ..errors import PoliaError
 from ..files import STAGING, staged, writing
 from ..models.fingerprint import fingerprint
+from ..models.prompts import Prompt
 from ..models.sharding import full_tensor, is_sharded, placed_like
 from ..models.source import Source
 from ..models.storage import gather_weights, restore_weights, write_weights
@@ -30,6 +31,7 @@ from .offload import load_in_parts
 from .record import RunRecord
 
 _AUX_MODELS_FILE = "companions.json"
+_IN_FLIGHT_FILE = "in_flight.json"
 _KEPT_FOR_SAFETY = 2
 
 
@@ -47,8 +49,12 @@ class Checkpointer:
             self._aux_ids["base model"] = trainer.model.base_fingerprint
 
     def mark(self) -> None:
-        """Notes the random state between two steps, for a checkpoint that is written after the next has failed."""
+        """Notes the sampler's state between two steps, for a checkpoint that is written after the next has failed."""
         self._random_state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+        self._random_state["drafts"], self._in_flight = (
+            self._trainer.sampler.backend.history,
+            self._trainer.in_flight.state,
+        )
         if self._args.device.type == "cuda":
             self._random_state["cuda"] = torch.cuda.get_rng_state()
 
@@ -132,6 +138,8 @@ class Checkpointer:
         trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=self._stateful()).stateful_callbacks
         trainer.state.save_to_json(draft / TRAINER_STATE_NAME)
         (draft / _AUX_MODELS_FILE).write_text(json.dumps(self._aux_ids), encoding="utf-8")
+        if self._in_flight:
+            (draft / _IN_FLIGHT_FILE).write_text(json.dumps(self._in_flight), encoding="utf-8")
         owed = [flag for flag in ("should_evaluate", "should_save") if reason == "stop" and vars(trainer.control)[flag]]
         was_due = replaced.is_dir() and (run_folder.read_record(replaced) or {}).get("reason") in ("schedule", None)
         self.record.write(draft, reason="schedule" if was_due else reason, owed=owed)
@@ -186,15 +194,25 @@ class Checkpointer:
         for callback in self._stateful() if self._args.restore_callback_states_from_checkpoint else ():
             if states := trainer.state.stateful_callbacks.get(type(callback).__name__):
                 vars(callback).update(vars(callback.from_state(states.pop(0) if isinstance(states, list) else states)))
+        if (checkpoint / _IN_FLIGHT_FILE).is_file():
+            carried = json.loads((checkpoint / _IN_FLIGHT_FILE).read_text(encoding="utf-8"))
+            with trainer.stops.together():
+                trainer.in_flight.restore(carried, trainer.state.global_step, self._prepared_prompt)
         # A rank that is new, or that was gone when the checkpoint was written, goes on from its seed.
         if (checkpoint / self._random_state_name).is_file():
             with safe_globals():
                 state = torch.load(checkpoint / self._random_state_name, weights_only=True)
+            trainer.sampler.backend.history = state.get("drafts", ())
             random.setstate(state["python"])
             np.random.set_state(state["numpy"])
             torch.set_rng_state(state["cpu"])
             if self._args.device.type == "cuda" and (own := state.get("cuda")) is not None:
                 torch.cuda.set_rng_state(own[self._args.device.index] if isinstance(own, list) else own)
+
+    def _prepared_prompt(self, index: int) -> Prompt | None:
+        rows, rng = self._trainer.rows, random.Random(f"views {self._args.seed} row {index}")
+        prompt = rows.prompt(index)
+        return prompt and rows.attempt(index, lambda: self._trainer.method.prepare(prompt, rng))
 
     def _restore_optimizer(self, checkpoint: Path) -> None:
         def settings(groups: list[dict[str, Any]]) -> list[Any]:

@@ -54,7 +54,6 @@ Unbounded = Annotated[float, Field(allow_inf_nan=True)]  # a limit that infinity
 @dataclass
 class TrainingConfig(SamplerSettings, TrainingArguments):
     method: ClassVar[str]
-    vllm_options: ClassVar[tuple[str, ...]] = ()
     # What this method prompts with, where neither the user nor the model says otherwise.
     method_prompt: ClassVar[PromptSettings] = PromptSettings()
 
@@ -198,6 +197,11 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
         return 1
 
     @property
+    def vllm_options(self) -> tuple[str, ...]:
+        """Those that have no effect on the other back end."""
+        return ()
+
+    @property
     def steps_in_flight(self) -> int:
         return self.steps_per_batch
 
@@ -220,10 +224,10 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
         """Before transformers makes an unset option false."""
         given = [value for name in _CHECKPOINTING if (value := getattr(self, name, None)) is not None]
         self.may_checkpoint = not given
-        vars(self).update({name: any(given[:1]) for name in _CHECKPOINTING if hasattr(self, name)})
+        self.__dict__.update({name: any(given[:1]) for name in _CHECKPOINTING if hasattr(self, name)})
 
     def turn_checkpointing_on(self) -> None:
-        vars(self).update({name: True for name in _CHECKPOINTING if hasattr(self, name)})
+        self.__dict__.update({name: True for name in _CHECKPOINTING if hasattr(self, name)})
 
     @property
     def reentrant_checkpointing(self) -> bool:
@@ -262,17 +266,20 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
 class RolloutConfig(TrainingConfig):
     """For methods that learn from their own samples."""
 
-    vllm_options = ("correct_mismatch", "importance_cap")
-
     group_size: Annotated[int, Field(gt=1)] = option(8, "Rollouts per prompt.")
     temperature: PositiveFloat = option(1.0, "For sampling and for the loss alike.")
     updates_per_batch: PositiveInt = option(1, "Sample the prompts of this many optimiser steps at once.")
+    max_staleness: NonNegativeInt = option(
+        0, "Train on the first groups to finish, and carry the others for up to this many steps. 0 is on-policy."
+    )
     mask_truncated: bool = option(False, "Leave completions that hit the length limit out of rewards and loss.")
     aggregation: Aggregation = option("sequence_mean", "How token losses are averaged.")
     clip_low: Unbounded = option(0.2, "The probability ratio is clipped below at 1 - clip_low.")
     clip_high: Unbounded = option(0.2, "The probability ratio is clipped above at 1 + clip_high.")
     gradient_tolerance: Share | None = option(None, "A sparse backward in the loss, with about this relative error.")
-    correct_mismatch: bool = option(True, "Weigh vLLM's tokens by the trainer's probability over the engine's.")
+    correct_mismatch: bool = option(
+        True, "Weigh vLLM's and carried tokens by the trainer's probability over the sampler's."
+    )
     importance_cap: Unbounded = option(2.0, "That weight is cut off here.")
     max_sampler_gap: Annotated[Unbounded, Field(gt=0)] = option(
         0.25, "A larger mean gap between the sampler's and the trainer's log-probs ends the run."
@@ -288,6 +295,20 @@ class RolloutConfig(TrainingConfig):
         super().check()
         if not self.correct_mismatch:
             self.refuse_changed("with correct_mismatch off", "importance_cap")
+        if self.max_staleness:
+            self.refuse_changed("with max_staleness, which samples for every step", "updates_per_batch")
+
+    @property
+    def leaves_partial(self) -> bool:
+        return self.max_staleness > 0
+
+    @property
+    def vllm_options(self) -> tuple[str, ...]:
+        return () if self.max_staleness else ("correct_mismatch", "importance_cap")
+
+    @property
+    def steps_in_flight(self) -> int:
+        return self.updates_per_batch + self.leaves_partial
 
     @property
     def steps_per_batch(self) -> int:

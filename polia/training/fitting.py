@@ -144,7 +144,7 @@ def _capacity(args: Any) -> float:
 
 def fit_to_gpu(
     method: Method, config: PreTrainedConfig, sampler: Sampler, extents: set[tuple[int, int]], **workload: Any
-) -> None:
+) -> Job:
     """`extents` are the prompts' numbers of tokens and of images. Every rank must call this."""
     args, (tokens, images) = method.args, map(max, zip(*extents, strict=True))
     shape, max_pixels = Shape.of(config, args.lora_targets), method.encoder.settings.max_pixels
@@ -155,3 +155,4 @@ def fit_to_gpu(
         args.turn_checkpointing_on()
     vars(args).update({name: getattr(job, name) for name in (*_SWITCHES, "micro_batch_tokens")})
     sampler.follow(engine(job) if job.vllm else None, sleeps=job.vllm_sleeps)
+    return job

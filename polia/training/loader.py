@@ -23,6 +23,8 @@ class Plan(NamedTuple):
     prompts: Future[list[list[list[Prompt]]]]  # this rank's, by step and then by batch
     rows: int  # how many there would be with none skipped
     epochs: list[float]  # the epochs done after each step
+    place: list[int]  # its epoch, and its first step within that
+    following: "Plan | None" = None  # in the same epoch
 
 
 class Loader:
@@ -55,11 +57,13 @@ class Loader:
                 indices = [batches[step * per_step : (step + 1) * per_step] for step in own]
                 loading = self._batches.submit(self._load, indices, steps[own[0] - skipped_steps])
                 epochs = [epoch + min((step + 1) * per_step / len(batches), 1.0) for step in own]
-                ahead.append(Plan(loading, sum(len(batch) for step in indices for batch in step), epochs))
-            if len(ahead) > (args.dataloader_prefetch_factor or 1):
-                yield ahead.popleft()
+                ahead.append(
+                    Plan(loading, sum(len(batch) for step in indices for batch in step), epochs, [epoch, own[0]])
+                )
+            if len(ahead) > (args.dataloader_prefetch_factor or 1) + args.leaves_partial:
+                yield ahead.popleft()._replace(following=ahead[0])
         while ahead:
-            yield ahead.popleft()
+            yield ahead.popleft()._replace(following=ahead[0] if ahead else None)
 
     def _load(self, steps: list[list[list[int]]], steps_done: int) -> list[list[list[Prompt]]]:
         encoded = self._encoders.map(self._encode, [index for step in steps for batch in step for index in batch])

@@ -1,6 +1,6 @@
 """What a training method decides. The trainer does the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from random import Random
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from ..models.prompts import Prompt, PromptEncoder
 from ..planning.job import AuxJob
 from ..planning.shapes import Shape
 from ..report.samples import Group
+from ..rollout.reading import Rollout
 from ..rollout.sampler import Sampler
 from .batches import Batch
 
@@ -59,6 +60,9 @@ class Method:
     def prepare(self, prompt: Prompt, rng: Random) -> Prompt:
         """Runs ahead of the step, off the main thread."""
         return prompt
+
+    def start_rewards(self, group: Callable[[], list[Rollout]]) -> None:
+        """A group has finished while others are still sampled. This must not wait."""
 
     def reward(self, batches: list[Batch]) -> None:
         """Fills in the `scores` that need no model and no other rank. A rank may have no batches."""

@@ -26,7 +26,7 @@ class Meter:
 
     def clear(self) -> None:
         self._sums: dict[str, tuple[Any, Any]] = defaultdict(lambda: (0.0, 0.0))  # of value x weight, and of weight
-        self._counts, self._seconds = Counter[str](), defaultdict[str, float](float)
+        self._counts, self._slowest = Counter[str](), defaultdict[str, float](float)
         self._phases: list[str] = []
 
     def add(self, name: str, value: torch.Tensor | float, weight: torch.Tensor | float = 1.0) -> None:
@@ -43,12 +43,16 @@ class Meter:
         """For a metric that is summed, and logged only if it is not 0."""
         self._counts[name] += number
 
+    def add_slowest(self, name: str, amount: float) -> None:
+        """For a cost, which is logged per step, on the rank where it is highest."""
+        self._slowest[name] += amount
+
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         self._phases.append(phase)
         start = _now()
         yield
-        self._seconds[self._phases.pop()] += _now() - start
+        self.add_slowest(f"seconds/{self._phases.pop()}", _now() - start)
 
     @property
     def phase(self) -> str | None:
@@ -56,16 +60,16 @@ class Meter:
         return next(reversed(self._phases), None)
 
     def take(self, steps: int = 1) -> dict[str, float]:
-        """The means over all ranks, and each phase's seconds per step on its slowest. Every rank must call this."""
+        """The means over all ranks, and the costs. Every rank must call this."""
         own = {name: (float(total), float(weights)) for name, (total, weights) in self._sums.items()}
-        sums, counts, times = zip(*gather_object([(own, self._counts, dict(self._seconds))]), strict=True)
+        sums, counts, costs = zip(*gather_object([(own, self._counts, dict(self._slowest))]), strict=True)
         means: dict[str, float] = dict(sum(counts, Counter()))
         for name in (name for rank in sums for name in rank):
             totals, weights = zip(*(rank[name] for rank in sums if name in rank), strict=True)
             if sum(weights):
                 means[name] = sum(totals) / sum(weights)
-        for phase in (phase for rank in times for phase in rank):
-            means[f"seconds/{phase}"] = max(rank.get(phase, 0.0) for rank in times) / steps
+        for name in (name for rank in costs for name in rank):
+            means[name] = max(rank.get(name, 0.0) for rank in costs) / steps
         self.clear()
         return means
 

@@ -68,7 +68,7 @@ def step_in_parts(optimizer: Any, device: torch.device) -> None:
 
 def load_in_parts(optimizer: Any, saved: dict[str, Any]) -> None:
     """By itself, `load_state_dict` would bring all of the state to the device at once."""
-    loaded = {}
+    loaded: dict[Tensor, Any] = {}
     for index, state in saved["state"].items():
         optimizer.load_state_dict(saved | {"state": {index: state}})
         _move(_state_tensors(optimizer, list(optimizer.state)), "cpu")

@@ -50,7 +50,8 @@ def make_policy(
         if not policy.config.name_or_path:
             logger.warning("The model comes from no folder, so its adapters will not load until it is saved too.")
         set_seed(args.seed)  # every rank must draw the same adapters
-        adapters.add_adapters(policy, args.lora_rank, args.lora_alpha or 2 * args.lora_rank, args.lora_targets)
+        alpha = args.lora_alpha or 2 * args.lora_rank
+        adapters.add_adapters(policy, args.lora_rank, alpha, args.lora_targets, freeze_vision=args.freeze_vision)
         loading.narrow_frozen_layers(policy, args.compute_dtype)
     return policy
 

@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -101,7 +102,7 @@ class CheckedRows:
             raise PoliaError(f"its images' sizes were {self._sizes[index]} when the run began, and are now {sizes}")
         if self._sizes_now[index] is None:
             raise PoliaError("it failed the check at the start of this command")
-        return prompt
+        return replace(prompt, index=index)
 
     def attempt(self, index: int, load: Callable[[], Prompt]) -> Prompt | None:
         try:

@@ -19,13 +19,14 @@ from ..evaluation.evaluator import Evaluator
 from ..memory import explain_out_of_memory
 from ..models import loading
 from ..models.prompts import Prompt, PromptEncoder
-from ..rollout.interface import Completion
+from ..rollout.interface import Completion, PartialGroup
 from ..rollout.reading import Rollout
 from ..rollout.sampler import Sampler
 from .batches import Batch, add_logprobs
 from .checkpoints import Checkpointer
 from .fitting import fit_to_gpu
 from .hub import push_model
+from .in_flight import InFlight
 from .loader import Plan
 from .method import Method
 from .metrics import Meter, MetricsFile, Progress
@@ -54,7 +55,9 @@ class Trainer(transformers.Trainer):
                     with timing("rollout"):
                         self.sampler.sync_weights()
                     with self.stops.together(), timing("rollout"):
-                        steps = self._sample(prompts)  # each step's batches of groups
+                        steps = self._sample(plan, prompts)  # each step's batches of groups
+                    if self.in_flight.is_used:
+                        self.in_flight.share()
                     self._score(steps)  # rewards and advantages, or the teacher and the gate
                 else:
                     steps = self._demonstrate(prompts)
@@ -76,11 +79,25 @@ class Trainer(transformers.Trainer):
         self.meter.count("skipped_rows", plan.rows - sum(len(batch) for step in steps for batch in step))
         return [[batch for batch in step if batch] for step in steps]
 
-    def _sample(self, steps: list[list[list[Prompt]]]) -> list[list[Batch]]:
+    def _sample(self, plan: Plan, steps: list[list[list[Prompt]]]) -> list[list[Batch]]:
         args, prompts = self.args, [prompt for step in steps for batch in step for prompt in batch]
         # From the step's number, so that a resumed run draws what an unbroken one would have.
         seed = int(np.random.SeedSequence([args.seed, self.state.global_step, args.process_index]).generate_state(1)[0])
-        groups = iter(self.sampler.sample(prompts, args.group_size, args.temperature, seed))
+        sampler, steps_before = self.sampler, self.sampler.backend.decode_steps
+
+        def on_finished(group: PartialGroup) -> None:
+            self.method.start_rewards(lambda: sampler.read(group.prompt, group.completions))
+
+        if self.in_flight.is_used:
+            sampling = sampler.sampling(args.group_size, args.temperature, seed)
+            taken = self.in_flight.next_groups(plan, self.state.global_step, sampling, on_finished)
+            self.meter.add_all({"lag": [self.state.global_step - group.first_step for group in taken]})
+            groups = iter([sampler.read(group.prompt, group.completions) for group in taken])
+            size = args.per_device_train_batch_size
+            steps = [[[x.prompt for x in taken[start : start + size]] for start in range(0, len(taken), size)]]
+        else:
+            groups = iter(sampler.sample(prompts, args.group_size, args.temperature, seed, on_finished))
+        self.meter.add_slowest("decode_steps", sampler.backend.decode_steps - steps_before)
         self.sampler.sleep()
         sampled = {"temperature": args.temperature, "excluded_ids": self.sampler.excluded_ids}
         return [[Batch(args, list(islice(groups, len(batch))), sampled) for batch in step] for step in steps]
@@ -140,7 +157,7 @@ class Trainer(transformers.Trainer):
         if args.device.type == "cuda":
             extents = self.rows.extents | self._held_out()[0].extents
             work = {"evaluated_rows": len(self.eval_dataset or ()), "own_optimizer": optimizers[0] is not None}
-            fit_to_gpu(method, config, self.sampler, extents, **work)
+            self.job = fit_to_gpu(method, config, self.sampler, extents, **work)
 
         self.evaluator = Evaluator(self.sampler, args.per_device_eval_batch_size)
         self.meter, self.stops, self.snapshots = (
@@ -228,6 +245,7 @@ class Trainer(transformers.Trainer):
             raise PoliaError("the rows are checked when the trainer is made, so they cannot be replaced; make another")
         self._show_rows()  # a resume may have brought its own split
         self.meter.clear()
+        self.in_flight = InFlight(self.sampler, self.args)
         if not hasattr(self, "updater"):
             if vllm := self.sampler.uses_vllm and self.method.on_policy:
                 # The engine's start moves the process to another CUDA stream, so it comes before all other work.

@@ -83,11 +83,12 @@ class Updater:
         arguments = batch.head_arguments(self._model, micro_batch) | {"denominator": self._denominator}
         arguments |= {name: micro_batch.select(values) for name, values in batch.scores.items()}
         sampler_logprobs, tokens = micro_batch.select(batch.sampler_logprobs), arguments["mask"].sum()
-        if self._vllm and method.has_ratio and self._args.correct_mismatch:
+        if (self._vllm or batch.has_carried) and method.has_ratio and self._args.correct_mismatch:
             arguments["sampler_logprobs"] = sampler_logprobs
         output = method.loss(replay(self._model, micro_batch.trees), arguments)
         if self._fresh:
-            self._sums[1:] += torch.stack([(output.logprobs.detach() - sampler_logprobs).abs().sum(), tokens])
+            is_fresh, gaps = micro_batch.select(batch.is_fresh), (output.logprobs.detach() - sampler_logprobs).abs()
+            self._sums[1:] += torch.stack([(gaps * is_fresh).sum(), is_fresh.sum()])
         for name, value in output.metrics.items():
             self._meter.add(name, value, tokens)
         return output.loss

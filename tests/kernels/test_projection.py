@@ -107,7 +107,7 @@ def test_linear_logprobs_takes_it_in_both_directions(route):
 
 def test_the_self_test_passes_without_touching_the_random_state(route):
     before = torch.get_rng_state()
-    assert capability.passes_self_test(torch.device(route[0]), route[1])
+    assert capability.FUSED_PROJECTION.fault(torch.device(route[0]), route[1]) is None
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -118,8 +118,9 @@ def test_the_self_test_passes_without_touching_the_random_state(route):
 )
 def test_the_self_test_turns_down_a_faulty_projection(name, fault, message, route, monkeypatch):
     monkeypatch.setattr(projection, name, fault)
+    monkeypatch.setattr(capability.FUSED_PROJECTION, "_faults", {})
     with pytest.warns(UserWarning, match=message):
-        assert not capability.passes_self_test(torch.device(route[0]), route[1])
+        assert capability.FUSED_PROJECTION.fault(torch.device(route[0]), route[1])
 
 
 @pytest.mark.gpu

@@ -34,6 +34,7 @@ def result_and_gradients(function, inputs, parameters=()):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_norms_and_patch_embeddings_equal_their_own_forward(family, device, monkeypatch):
     monkeypatch.setattr(gpu_layers, "_applies_to", lambda _: True)
+    monkeypatch.setattr(gpu_layers.TRITON_NORM, "is_on", lambda *_: True)
     # Several tiles for each program, and a last one that is not full.
     monkeypatch.setattr(rms_norm, "_TILE", 64)
     monkeypatch.setattr(rms_norm, "_BACKWARD_PROGRAMS", 2)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from polia.models.adapters import add_adapters
 from polia.models.vocabulary import stop_ids
 from polia.replay import replay
+from polia.rollout.interface import begin_groups
 from tests import tiny
 from tests.backends import SAMPLING, Setup, backends, disturb, long_prompt_setup
 
@@ -28,10 +30,34 @@ def test_sampled_logprobs_are_those_of_a_plain_forward(family, backend, place):
 
 
 @pytest.mark.parametrize("family", tiny.PACKED)
-def test_prompts_may_be_prefilled_in_parts(family, device, monkeypatch):
-    monkeypatch.setattr("polia.rollout.decoders._PREFILL_TOKENS", 80)
-    setup = Setup(family, place=device)
+def test_prompts_may_be_prefilled_in_parts(family, device):
+    setup = Setup(family, place=device, prefill_tokens=80)
     assert setup.largest_gap(setup.generate()) < 1e-4
+
+
+@backends(tiny.PACKED, ["qwen2_5_vl", "idefics3"])
+def test_partial_rollouts_go_on_under_new_weights(family, backend, place):
+    setup = Setup(family, backend, place, prefill_tokens=120)
+    groups = begin_groups(setup.prompts, replace(setup.sampling, max_tokens=40))
+    groups[1].members[:] = [replace(member, limit=3) for member in groups[1].members]
+    setup.sampler.sync_weights()
+    setup.sampler.extend(groups, setup.sampling, lambda _: True)
+    before = {id(member): list(member.token_ids) for group in groups for member in group.members}
+    unfinished = [group for group in groups if not group.is_done]
+    assert unfinished and groups[1].is_done
+    assert any(member.token_ids and not member.is_done for member in unfinished[0].members)
+    setup.sampler.sleep()
+    disturb(setup.model)
+    setup.sampler.sync_weights()
+    setup.sampler.extend(unfinished, setup.sampling, lambda _: False)
+    for group in groups:
+        for one in group.members:
+            old = before[id(one)]
+            expected = tiny.plain_logprobs(
+                setup.model, [group.prompt.segment], one.token_ids, 0.7, setup.sampling.excluded_ids
+            )
+            assert one.is_done and one.token_ids[: len(old)] == old
+            assert one.logprobs[len(old) :] == pytest.approx(expected[len(old) :].tolist(), abs=1e-3)
 
 
 @backends(["qwen3_vl", "idefics3", "llava"])
@@ -51,7 +77,7 @@ def test_greedy_rollout_equals_generate(family, backend, place):
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llava"])
 def test_each_prompt_is_prefilled_once_and_finished_rollouts_leave(family):
-    setup, seen = Setup(family), Counter()
+    setup, seen = Setup(family, draft_tokens=0), Counter()
     setup.model.get_decoder().layers[0].mlp.register_forward_pre_hook(
         lambda _, x: seen.update(n=x[0].shape[:2].numel())
     )

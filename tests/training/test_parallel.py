@@ -54,7 +54,7 @@ def test_two_ranks_give_the_gradients_of_one(runs, case, mode, tmp_path, monkeyp
     alone.add_callback(SameWeights(first["weights_by_step"]))
     with monkeypatch.context() as patch:
         patch.setattr(
-            TransformersRollout, "generate", lambda _, prompts, __: [completions[x.row.question] for x in prompts]
+            TransformersRollout, "generate", lambda _, prompts, *__: [completions[x.row.question] for x in prompts]
         )
         alone.train()
 

@@ -301,3 +301,17 @@ def test_warmup_fits_demonstrations_by_cross_entropy(tmp_path, family):
     loss.backward()
     assert logged(tmp_path)[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert reference.relative_error(recorder.gradients[0], tiny.flat_gradient(start)) < 1e-5
+
+
+@pytest.mark.parametrize("load", [str, AutoModelForImageTextToText.from_pretrained], ids=["by name", "by the user"])
+def test_a_model_from_a_folder_keeps_its_patches_when_it_changes_mode(tmp_path, load):
+    """transformers' hub kernels once put Qwen3.5's own forward back, and its recurrence then ran across prompts."""
+    trainer = make_trainer(tmp_path / "run", "qwen3_5", model=load(saved_start(tmp_path, "qwen3_5")), max_steps=1)
+    trainer.train()
+    (weights,) = trainer.recorder.weights
+    expected = expected_gradient(trainer, trainer.sampled, current=weights, old=weights, initial=weights)
+    assert reference.relative_error(trainer.recorder.gradients[0], expected) < 1e-5
+    assert logged(tmp_path / "run")[0]["sampler_gap"] < 1e-5
+    del trainer.model.get_decoder().layers[0].linear_attn.forward
+    with pytest.raises(PoliaError, match="has replaced the linear-attention layers' forward"):
+        trainer.evaluate(ROWS)
