@@ -88,7 +88,7 @@ def result_file(folder, method, seed, arm):
 def run_seed(folder, method, seed, steps=None):
     """Skips the arms that already have a result. `steps` shortens every stage, for a trial."""
     start = result_file(folder, method, seed, "warm start")
-    _keep(start, lambda run: WARM_STARTS[method](run, seed, *[steps] * bool(steps)))
+    keep(start, lambda run: WARM_STARTS[method](run, seed, *[steps] * bool(steps)))
     for arm, train in ARMS[method].items():
 
         def curves(run, train=train):
@@ -99,24 +99,24 @@ def run_seed(folder, method, seed, steps=None):
                 name: list({line["step"]: line[name] for line in log if name in line}.items()) for name in names
             } | recorded
 
-        _keep(result_file(folder, method, seed, arm), curves)
+        keep(result_file(folder, method, seed, arm), curves)
 
 
-def _keep(path, work):
+def keep(path, work):
     if not path.exists():
         run = path.with_suffix("")
         shutil.rmtree(run, ignore_errors=True)  # what a stopped attempt left
         write_whole(path, json.dumps(work(run)))
 
 
-def _start_worker():
+def start_worker():
     # Rounding depends on the number of threads, and a run's path on rounding.
     torch.set_num_threads(1)
     transformers_logging.disable_progress_bar()
 
 
 def run_all(folder, processes):
-    with ProcessPoolExecutor(processes, get_context("spawn"), _start_worker) as pool:
+    with ProcessPoolExecutor(processes, get_context("spawn"), start_worker) as pool:
         jobs = [pool.submit(run_seed, folder, method, seed) for seed in SEEDS for method in ARMS]
         for job in tqdm(jobs, "Ablations"):
             job.result()
