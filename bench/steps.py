@@ -319,14 +319,14 @@ def _trl_parts(work):
     return 1 if ON_GPU else work.rollouts
 
 
-def train(trainer, clock, callbacks):
+def train(trainer, clock, callbacks, must_move=True):
     *_, weight = (x for x in trainer.model.get_decoder().layers[0].mlp.up_proj.parameters() if x.requires_grad)
     before = weight.detach().clone()
     for callback in (clock, *callbacks):
         trainer.add_callback(callback)
     with suppress(_LastStepDone):
         trainer.train()
-    assert not torch.equal(weight, before)
+    assert not (must_move and torch.equal(weight, before))
     return clock
 
 

@@ -1,4 +1,4 @@
-# The V-Zero authors' released launcher: vzero train --recipe recipes/vzero-release.yaml --data train.parquet
+# The V-Zero authors' released launcher: torchrun --nproc-per-node 8 -m vzero train --recipe recipes/vzero-release.yaml --data train.parquet --gradient_accumulation_steps 2
 # The authors have released no data, so the rows are your own; docs/data.md gives the layout.
 model: Qwen/Qwen3.5-4B
 teacher: Qwen/Qwen3.5-27B

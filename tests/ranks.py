@@ -87,6 +87,7 @@ def run(folder, name, case, resume=None, **changes):
         trainer.train(resume)
     seen = {
         "completions": {group[0].prompt.row.question: [one.completion for one in group] for group in trainer.sampled},
+        "trained": [group[0].prompt.row.question for group in trainer.sampled],
         "gradients": trainer.recorder.gradients,
         "weights": {name: full_tensor(tensor) for name, tensor in trainer.model.state_dict().items()},
         "weights_by_step": trainer.recorder.weights,
@@ -107,6 +108,10 @@ def main(folder, cases):
         run(folder, "unbroken", "vzero-exact", **adam)
         run(folder, "resumed", "vzero-exact", str(folder / "unbroken" / "checkpoint-2"), **adam)
         run(folder, "lora-bf16", "polia-lora", **adam)
+    if "warmup" in cases:
+        run(folder, "bf16-weights", "polia", bf16_weights=True, bf16=True, optim="adamw_torch_8bit", learning_rate=1e-5)
+        for name, resume in (("stale", None), ("stale-resumed", str(folder / "stale" / "checkpoint-1"))):
+            run(folder, name, "polia", resume, max_staleness=2, max_completion_length=40, save_steps=1)
     torch.distributed.destroy_process_group()
 
 

@@ -81,13 +81,14 @@ def make_trainer(
 
 
 def record_samples(trainer):
-    sample, groups = trainer.sampler.sample, []
+    """The groups that are trained on, in order."""
+    reward, groups = trainer.method.reward, []
 
-    def recording_sample(*arguments, **options):
-        groups.extend(drawn := sample(*arguments, **options))
-        return drawn
+    def recording_reward(batches):
+        groups.extend(group for batch in batches for group in batch.groups)
+        reward(batches)
 
-    trainer.sampler.sample = recording_sample
+    trainer.method.reward = recording_reward
     return groups
 
 
@@ -139,7 +140,7 @@ def expected_gradient(trainer, groups, *, current, old, initial):
             )
             ratio, advantage = (now - then.detach()).exp(), advantage.to(now.device)
             surrogate = torch.minimum(ratio * advantage, ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage)
-            if args.rollout == "vllm" and args.correct_mismatch:
+            if (args.rollout == "vllm" or args.max_staleness) and args.correct_mismatch:
                 mismatch = then.detach() - then.new_tensor(one.completion.logprobs)
                 surrogate = surrogate * mismatch.exp().clamp_max(args.importance_cap)
             k = ratio.log() if args.kl_target == "old" else start.detach() - now

@@ -18,7 +18,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from ..errors import PoliaError
 from .fingerprint import fingerprint
-from .quantization import bits_of
+from .quantization import bits_of, dequantized
 from .sharding import full_tensor
 
 _NAME = "default"
@@ -136,8 +136,7 @@ def load_onto(base: PreTrainedModel, name: str | Path, *, dequantize: bool) -> P
             "base_model_name_or_path in its adapter_config.json"
         )
     if dequantize and bits_of(base.config):
-        base = base.dequantize(base.dtype)
-        base.is_loaded_in_4bit = base.is_loaded_in_8bit = False  # peft reads these
+        base = dequantized(base)
     adapted = PeftModel.from_pretrained(base, str(name), torch_device="cpu")
     # Only this call tells what did not load.
     renamed = getattr(base, "_checkpoint_conversion_mapping", {})

@@ -127,7 +127,7 @@ def load_model(
                 raise PoliaError(f"{name} lacks {lacking[0]}, or has it in another shape ({len(lacking)} in all)")
             return patch_model(quantization.store_in(model, dtype) if "device_map" in options else model)
         model = load_model(base, dtype, planned_bits(name, config, bits), device)
-        model = adapters.load_onto(model, path, dequantize=dequantize)
+        model = patch_model(adapters.load_onto(model, path, dequantize=dequantize))
     model.config.polia, model.config.name_or_path = getattr(config, "polia", {}), config.name_or_path
     return model
 

@@ -70,3 +70,12 @@ def store_in(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
             # With the last, some CPUs repack a weight for inference, after which it has no backward.
             vars(layer).update(compute_dtype=dtype, compute_type_is_set=True, support_avx512bf16_for_cpu=False)
     return model
+
+
+def dequantized(model: PreTrainedModel) -> PreTrainedModel:
+    """A new model, since the old one would still be saved, and adapted, as if it were quantised."""
+    weights, name = model.dequantize(model.dtype).state_dict(), model.name_or_path
+    config = type(model.config).from_dict(model.config.to_dict())
+    whole = type(model).from_pretrained(None, config=config, state_dict=weights, dtype=model.dtype, use_kernels=False)
+    whole.name_or_path, whole.config.name_or_path, whole.generation_config = name, name, model.generation_config
+    return whole

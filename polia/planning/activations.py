@@ -30,10 +30,10 @@ class Forward:
         """Keys and values, laid out for each segment. Masked SDPA also repeats them for each query head."""
         return 2 * self.compute * self.keys * (block.keys if self._is_fused else block.queries)
 
-    def _kept(self, block: Block, in_tower: bool, trains_norms: bool) -> float:
+    def _kept(self, block: Block, in_tower: bool, trains_all: bool) -> float:
         compute, count = self.compute, self.patches if in_tower else self.tokens
         norm = (compute if in_tower else self.residual) if self._is_fused else 4
-        norm += self.residual * (trains_norms and block.is_gated and not self._is_fused)  # an RMS norm's product
+        norm += self.residual * (trains_all and block.is_gated and not self._is_fused)  # an RMS norm's product
         each = 2 * (norm + compute) * block.hidden + compute * block.mlp * (4 if block.is_gated else 2)
         if block.state:
             channels = 2 * block.keys + block.queries
@@ -56,17 +56,19 @@ class Forward:
         return blocks + [(block, count, True) for block, count in self.shape.tower_blocks.items() if tower]
 
     @property
-    def pixels(self) -> float:
-        return (4 + self.compute) * self.patches * self.shape.patch_values
+    def _pixel_values(self) -> int:
+        return self.patches * self.shape.patch_values
 
     def without_gradient(self) -> float:
-        return self.pixels + max(self._passing(block, in_tower) for block, _, in_tower in self._stacks(tower=True))
+        pixels = self._pixel_values * (4 + self.compute % 4)  # in fp32, and rounded
+        return pixels + max(self._passing(block, in_tower) for block, _, in_tower in self._stacks(tower=True))
 
-    def with_gradient(self, *, tower: bool, trains_norms: bool, checkpointing: bool) -> tuple[float, float]:
+    def with_gradient(self, *, tower: bool, trains_all: bool, checkpointing: bool) -> tuple[float, float]:
         """What the forward keeps, and the most that one block's backward adds to that."""
-        kept, added = self.pixels + 3 * self.residual * self.tokens * self.shape.hidden, 0.0
+        kept: float = self.residual * self.tokens * self.shape.hidden
+        kept, added = kept + self.compute * self._pixel_values * (tower and trains_all), 0.0
         for block, layers, in_tower in self._stacks(tower=tower):
-            own, count = self._kept(block, in_tower, trains_norms), self.patches if in_tower else self.tokens
+            own, count = self._kept(block, in_tower, trains_all), self.patches if in_tower else self.tokens
             inputs = count * block.hidden * (self.compute if in_tower else self.residual)
             kept += layers * (inputs if checkpointing else own)
             gradients = count * (2 * self.compute * block.mlp + 2 * self.residual * block.hidden)

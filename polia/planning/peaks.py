@@ -65,7 +65,7 @@ def _dequantized(job: Job, shape: Shape, bits: int | None) -> float:
 def _update(job: Job) -> float:
     shape, compute, trains_all = job.policy, job.compute_bytes, not job.lora_rank
     forward, rollouts = _micro_batch(job, shape, _residual(job))
-    options = {"trains_norms": trains_all, "checkpointing": job.gradient_checkpointing}
+    options = {"trains_all": trains_all, "checkpointing": job.gradient_checkpointing}
     kept, in_backward = forward.with_gradient(tower=not job.freeze_vision, **options)
     if not job.gradient_checkpointing and not job.shard:
         kept += weights.cast_bytes(job, "decoder", "linear", *() if job.freeze_vision else ("tower",))

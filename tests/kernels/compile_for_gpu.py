@@ -17,6 +17,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from polia_kernels import (
     PolicyObjective,
+    decode_attention,
     head,
     linear_distill_loss,
     linear_logprobs,
@@ -24,6 +25,7 @@ from polia_kernels import (
     linear_reverse_kl,
     policy_loss,
     projection,
+    rms_norm,
     rows_triton,
 )
 from polia_kernels.tokens import Targets, flat_positions, zero_scores
@@ -100,17 +102,44 @@ def launch_projection(lengths):
         list(projection.score_chunks(*arguments, zero_scores(case["mask"]), with_gradient=with_gradient))
 
 
+def launch_model_kernels(rollouts):
+    """At the sizes of Qwen2.5-VL-3B and 7B, with 7 drafts for the latter, and of Qwen3.5-4B."""
+    for size, gated in ((2048, False), (128, True)):
+        inputs, weight = torch.zeros((rollouts, size), requires_grad=True), torch.ones(size, requires_grad=True)
+        options = {"eps": 1e-6, "offset": 0.0, "dtype": torch.bfloat16}
+        rms_norm.rms_norm(inputs, weight, inputs if gated else None, **options).sum().backward()
+    for tokens, heads, kv_heads, size, rotary in ((1, 16, 2, 128, 128), (8, 28, 4, 128, 128), (1, 16, 4, 256, 64)):
+        joined = torch.zeros((rollouts * tokens, (heads + 2 * kv_heads) * size), dtype=torch.bfloat16)
+        kv_cache, angles = (
+            joined.new_zeros((rollouts, 2 * rollouts, 2, kv_heads, size)),
+            torch.zeros(rollouts, tokens, rotary),
+        )
+        lengths = torch.zeros(rollouts, dtype=torch.int32)
+        decode_attention.attend_and_append(
+            *joined.split([heads * size, kv_heads * size, kv_heads * size], dim=1),
+            *(angles, angles, 0.1),
+            prompt_kv_cache=kv_cache,
+            prompt_lengths=lengths,
+            prompt_of_sequence=lengths.long(),
+            rollout_kv_cache=kv_cache,
+            rollout_lengths=lengths,
+        )
+
+
 if __name__ == "__main__":
     builds, target = {}, GPUTarget("cuda", int(sys.argv[1]), 32)
     for module in (rows_triton, projection):
         for name, kernel in list(vars(module).items()):
             if isinstance(kernel, triton.JITFunction):
                 setattr(module, name, Compiler(kernel, target, builds))
+    for module, name in ((rms_norm, "_forward"), (rms_norm, "_backward"), (decode_attention, "_attend")):
+        setattr(module, name, Compiler(getattr(module, name), target, builds))
     head.rows_torch = rows_triton
     counts = []
     for lengths in [(7, 3, 0, 5), (16, 16, 1)]:
         launch_all(lengths)
         launch_matrix_kernels(lengths[0])
+        launch_model_kernels(lengths[0])
         if target.arch == 90:
             launch_projection(lengths)
         counts.append(len(builds))

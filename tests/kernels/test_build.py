@@ -14,13 +14,15 @@ from tests.kernels.commands import ROOT, run
 def test_triton_kernels_compile_without_spills_or_recompiles(architecture):
     report = json.loads(run(sys.executable, "-m", "tests.kernels.compile_for_gpu", str(architecture)))
     expected = {"score", "gradient", "divergence", "surrogate", "column_abs_sum", "gather_columns", "scale"}
+    expected |= {"_forward", "_backward", "_attend"}  # the norm, and decode attention
     expected |= {"gather", "project", "merge"} if architecture == 90 else set()
     assert {build["kernel"].removesuffix("_kernel") for build in report["builds"]} == expected
     for build in report["builds"]:
         assert build["STACK"] == build["LOCAL"] == 0, build
         assert build["wide_loads"] or not build["aligned_vocab"], build
-        assert build["async_gemms"] == (build["kernel"] == "project_kernel"), build
-        assert build["shared_bytes"] <= 227 << 10, build
+        assert build["async_gemms"] == (build["kernel"] == "project_kernel") or build["kernel"] == "_attend", build
+        # Only Hopper runs the projection. Consumer cards have 99 kB.
+        assert build["shared_bytes"] <= (227 if architecture == 90 else 99) << 10, build
     assert report["recompiles"] == 0
 
 

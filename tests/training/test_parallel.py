@@ -72,7 +72,7 @@ def test_two_ranks_give_the_gradients_of_one(runs, case, mode, tmp_path, monkeyp
     assert first["held"] + second["held"] == (total if mode == "fsdp" else 2 * total)
 
     def figures(line):
-        return {name: value for name, value in line.items() if "seconds" not in name}
+        return {name: value for name, value in line.items() if "seconds" not in name and name != "decode_steps"}
 
     for line, expected in zip(logged(runs / f"{case}-{mode}")[:3], logged(tmp_path), strict=False):
         assert figures(line) == pytest.approx(figures(expected), rel=1e-4, abs=1e-5)
@@ -85,6 +85,23 @@ def test_a_sharded_run_resumes_bit_for_bit(runs):
     (unbroken, _), (resumed, _) = results(runs, "unbroken"), results(runs, "resumed")
     assert len(resumed["gradients"]) == 1
     torch.testing.assert_close(resumed["weights"], unbroken["weights"], rtol=0, atol=0)
+
+
+def test_ranks_round_their_bf16_weights_alike(runs):
+    first, second = results(runs, "bf16-weights")
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    assert not all(map(torch.equal, first["weights"].values(), first["weights_by_step"][0].values()))
+
+
+def test_groups_in_flight_are_trained_on_once_whatever_the_ranks_that_resume(runs, tmp_path):
+    unbroken, resumed = results(runs, "stale"), results(runs, "stale-resumed")
+    every = sorted(row["question"] for row in ranks.POLIA_ROWS)
+    assert sorted(unbroken[0]["trained"] + unbroken[1]["trained"]) == every
+    torch.testing.assert_close(resumed[0]["weights"], unbroken[0]["weights"], rtol=0, atol=0)
+    alone = ranks.make_trainer(tmp_path, "polia", 1, max_staleness=2, max_completion_length=40)
+    alone.train(str(runs / "stale" / "checkpoint-1"))
+    first_step = [question for rank in unbroken for question in rank["trained"][:2]]
+    assert sorted(first_step + [group[0].prompt.row.question for group in alone.sampled]) == every
 
 
 def test_one_process_takes_over_a_sharded_checkpoint(runs, tmp_path):
