@@ -36,6 +36,8 @@ def dispatch(program: str, table: Mapping[str, tuple[str, str, str]], arguments:
     module, function, _ = table[parser.parse_args(arguments[:1]).command]
 
     logging.basicConfig(format="%(message)s")
+    # Where torchao is installed, transformers imports it, and torch then scolds it on every command.
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in record.getMessage())
     for package in ("polia", program):
         logging.getLogger(package).setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:

@@ -61,7 +61,7 @@ def propose_boxes(model: str | Path, data: RowSource, config: DecodingConfig) ->
     identified = tqdm(rows, "Identifying rows", leave=False, delay=1)
     job = {
         "format": PROGRESS_FORMAT,
-        "model weights": loading.weights_digest(model),
+        "model weights": loading.weights_digest(model, config.bits),
         "rows": digest([(row_fingerprint(row), row.boxes, _has_evidence(row)) for row in identified]),
         "max_completion_length": config.max_completion_length,
     }

@@ -91,7 +91,7 @@ def evaluate_sets(
         # Raises if the frame was only our stand-in.
         replace(encoder.settings, box_frame=config.box_frame).completed_for(model_config)
     with sole_writer(folder), closing(evaluator):
-        job = {"format": results.FORMAT, "job": "eval", "model weights": loading.weights_digest(model)}
+        job = {"format": results.FORMAT, "job": "eval", "model weights": loading.weights_digest(model, config.bits)}
         journal = Journal(
             folder / PROGRESS_FILE, job | settings | {"opening": encoder.opening}, OUTPUT_FIELDS, _migrate
         )

@@ -86,10 +86,10 @@ def trained_with_vzero(name: str | Path, config: Any) -> bool:
     return settings.is_file() and b"VZeroConfig" in settings.read_bytes()
 
 
-def weights_digest(name: str | Path) -> str:
+def weights_digest(name: str | Path, bits: int | None = None) -> str:
     """An adapter's takes in its base model's."""
     base = base_model_of(name)
-    return files_digest(name) + (f" on {weights_digest(base)}" if base else "")
+    return files_digest(name) + (f" on {weights_digest(base)}" if base else "") + (f" in {bits} bits" if bits else "")
 
 
 def planned_bits(name: str | Path | PreTrainedModel, config: Any, bits: int | None = None) -> int | None:

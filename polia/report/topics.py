@@ -23,6 +23,8 @@ _TOPICS = {
     "matched_boxes": Topic("objects", "Boxes matched", "Per rollout, on rows that have true boxes."),
     "intrinsic_advantage": Topic("objects", "Intrinsic advantage", "Mean size, per matched box."),
     STEP_SECONDS: Topic("time", "Seconds per step", "All phases but evaluation."),
+    "decode_steps": Topic("time", "Decode steps", "Sequential forwards of sampling, per step."),
+    "lag": Topic("health", "Lag", "Steps from a group's first token to its update."),
     "extrinsic_advantage": Topic("health", "Extrinsic advantage", "Mean size, per rollout."),
     "no_signal_share": Topic("health", "Groups with no signal", "The share with no advantage at all."),
     "gate_spread": Topic("health", "Gate spread", "The gate's mean distance from 1."),
