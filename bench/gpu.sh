@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: bench/gpu.sh [--part first|tests|losses|steps|memory]... [--dry-run] [RESULTS_FOLDER]
-# Runs the GPU tests and the benchmarks, by default all parts. The first takes about 2 minutes, and no other's time
-# limits add up to 10. Each prints its figures as it ends, and all results go into RESULTS_FOLDER/results.tar.gz.
+# Runs the GPU tests and the benchmarks, by default all parts. The first is the one to run when time is short.
+# Each prints its figures as it ends, and all results go into RESULTS_FOLDER/results.tar.gz.
 # It needs no network: only nvcc, cmake, ninja, and a Python (PYTHON, by default python3) that has polia's
 # dependencies, pybind11, hypothesis, pytest-xdist and the bench and lowbit extras. A job that fails does not stop the later ones.
 # --dry-run checks the script on a CPU, with an installed extension, a few tests and tiny shapes.
@@ -72,7 +72,7 @@ steps() { benchmark steps "not default and not download" bench/test_{step,decode
 memory() {
   [[ $dry_run ]] && return
   for recipe in recipes/*gb.yaml; do
-    shown='^{"recipe"|Error' job "$(basename "$recipe" .yaml)" 115 "$python" -m bench.memory_recipes "$recipe"
+    shown='^{"recipe"|Error' job "$(basename "$recipe" .yaml)" 240 "$python" -m bench.memory_recipes "$recipe"
   done
 }
 

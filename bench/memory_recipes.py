@@ -95,6 +95,7 @@ def main(recipe, *flags):
         total = torch.cuda.get_device_properties(DEVICE).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, (card * GB - RUNTIME_BYTES) / total))
         clock = train(trainer, StepClock(STEPS), ())
+        trainer.remove_callback(clock)
         if trainer.eval_dataset:
             with trainer.meter.timing("evaluation"):
                 trainer.evaluate()

@@ -80,12 +80,12 @@ class VZero(Method):
 
     def plan_aux(self, policy: Shape) -> AuxJob:
         args, source = self.args, self._source
+        job = AuxJob(views=self._views, extra_images=self._views, lends_lm_head=not self.has_ratio)
         if source == "self":
-            bits = args.bits or bits_of(policy.config)
-            return AuxJob(policy, True, bits, args.teacher_decay is not None, self._views, extra_images=self._views)
+            bits, is_ema = args.bits or bits_of(policy.config), args.teacher_decay is not None
+            return job._replace(shape=policy, is_copy=True, bits=bits, is_ema=is_ema)
         config = loading.load_config(source) if isinstance(source, str | Path) else source.config
-        bits = loading.planned_bits(source, config, args.teacher_bits)
-        return AuxJob(Shape.of(config), bits=bits, views=self._views, extra_images=self._views)
+        return job._replace(shape=Shape.of(config), bits=loading.planned_bits(source, config, args.teacher_bits))
 
     def make_aux_models(self, policy: PreTrainedModel, sampler: Sampler) -> dict[str, AuxModel]:
         is_ema, dtype = self.args.teacher_decay is not None, self.args.compute_dtype

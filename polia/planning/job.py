@@ -15,6 +15,7 @@ class AuxJob(NamedTuple):
     is_ema: bool = False
     views: int = 1
     extra_images: int = 0
+    lends_lm_head: bool = False  # to the update
 
     @property
     def can_wait(self) -> bool:

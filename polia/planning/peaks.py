@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from polia_kernels.head import DEFAULT_WORKSPACE_BYTES
 
+from ..errors import PoliaError
 from . import weights
 from .activations import Forward
 from .job import AuxJob, Job
@@ -148,6 +149,10 @@ def engine(job: Job) -> Engine:
     needed = _kv_cache(job, -(-sequences // job.group_size), sequences)
     kv_cache = max(needed * (2 if any(block.state for block in shape.blocks) else 1.1), 2 * _kv_cache(job, 1, 1))
     own: float = job.compute_bytes * (shape.sizes.total() - shape.sizes["lm_head"] + shape.vocab * shape.hidden)
+    if job.vllm_bytes and job.vllm_bytes < own:
+        raise PoliaError(
+            f"vllm_memory gives {job.vllm_bytes / GB:.1f} GB, and vLLM's weights alone take {own / GB:.1f}"
+        )
     own += 4 * shape.vocab * (shape.hidden + 4 * sequences)  # the lm_head runs in fp32
     own += _VLLM_GRAPHS + _prefill(job, max(VLLM_BATCH_TOKENS, job.prompt_tokens), job.compute_bytes)
     return Engine(job.vllm_bytes or own + kv_cache, int(kv_cache), sequences)
@@ -164,7 +169,9 @@ def peaks(job: Job) -> dict[str, float]:
     aux = weights.aux_bytes(job) / (1 if job.aux and job.aux.bits else ranks)
     resident = (weights.policy_bytes(job) + job.optimizer_bytes * trained * (not job.offload_optimizer)) / ranks
     resident += aux * (not job.offload_aux_model)
-    awake = engine(job).total_bytes * (job.vllm and not job.vllm_sleeps)
+    if job.aux and job.aux.shape and job.aux.lends_lm_head and (job.shard or job.offload_aux_model):
+        resident += job.compute_bytes * job.aux.shape.vocab * job.aux.shape.hidden
+    awake = engine(job).total_bytes if job.vllm and not job.vllm_sleeps else 0
     extra = {}
     for phase, prompts, size in (
         ("rollout", job.sampled_prompts, job.group_size),

@@ -1,5 +1,6 @@
 """What a model's memory depends on, read from its layers with no weights loaded."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,11 +9,16 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ..errors import PoliaError
 from ..models.families import can_pack, family_of
 from ..models.quantization import hollow_model
 
 # "decoder" and "tower" are their linear layers, "linear" any others but the lm_head, and the "rest" are not linear.
 Part = Literal["decoder", "tower", "linear", "lm_head", "embedding", "tower rest", "rest"]
+
+
+class UnplannableError(PoliaError):
+    """A model's layers are laid out in a way that is not known here."""
 
 
 class Block(NamedTuple):
@@ -43,6 +49,16 @@ class Shape:
 
     @classmethod
     def of(cls, config: PreTrainedConfig, lora_targets: Sequence[str] | None = None) -> "Shape":
+        try:
+            shape = cls._read(config, lora_targets)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise UnplannableError(f"the memory of {config.model_type} cannot be planned: {error!r:.200}") from error
+        if lora_targets and not shape.lora_widths:
+            raise PoliaError(f"lora_targets: {lora_targets[0]} is not a layer that can take an adapter")
+        return shape
+
+    @classmethod
+    def _read(cls, config: PreTrainedConfig, lora_targets: Sequence[str] | None) -> "Shape":
         model = hollow_model(config)
         layers, tower = model.get_decoder().layers, model.get_encoder(modality="image")
         lm_head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
@@ -89,7 +105,7 @@ def _block(layer: Any, config: Any) -> Block:
     """`config` is the decoder's, and None in a tower."""
     linears = {name.rpartition(".")[2]: x for name, x in layer.named_modules() if isinstance(x, nn.Linear)}
     hidden = next(iter(linears.values())).in_features if config is None else config.hidden_size
-    experts = getattr(config, "num_experts_per_tok", 0) * getattr(config, "moe_intermediate_size", 0)
+    experts = math.prod(getattr(config, name, None) or 0 for name in ("num_experts_per_tok", "moe_intermediate_size"))
     mlp = experts or (linears.get("down_proj") or list(linears.values())[-1]).in_features
     if config is None:
         return Block(hidden, max(x.in_features for x in linears.values()), "gate_proj" in linears, hidden, hidden)

@@ -24,6 +24,8 @@ from .vllm_backend import EngineMemory, EngineSettings, VllmRollout, vllm_takes_
 
 logger = logging.getLogger(__name__)
 
+_UNPLANNED_SHARE = 0.3
+
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -52,6 +54,11 @@ class SamplerSettings(PromptSettings):
         return PREFILL_TOKENS
 
     @property
+    def vllm_options(self) -> tuple[str, ...]:
+        """Others that have no effect on the transformers back end."""
+        return ()
+
+    @property
     def leaves_partial(self) -> bool:
         return False
 
@@ -61,12 +68,17 @@ class SamplerSettings(PromptSettings):
 
 
 def wants_vllm(settings: SamplerSettings, config: PreTrainedConfig, *, on_gpu: bool, quantized: bool = False) -> bool:
-    if quantized or settings.bits or bits_of(config):
-        if settings.rollout == "vllm":
-            raise PoliaError("vLLM cannot take quantised weights from polia; leave rollout unset")
-        return False
-    suits = on_gpu and not settings.draft_tokens and family_of(config).in_vllm and find_spec("vllm") is not None
-    return settings.rollout == "vllm" or (settings.rollout == "auto" and suits)
+    """Refuses settings that the chosen back end would not follow."""
+    is_quantized = quantized or settings.bits or bits_of(config)
+    if is_quantized and settings.rollout == "vllm":
+        raise PoliaError("vLLM cannot take quantised weights from polia; leave rollout unset")
+    if settings.draft_tokens and not takes_drafts(config):
+        raise PoliaError(f"draft_tokens: {config.model_type} cannot take back a rejected token")
+    suits = on_gpu and not (is_quantized or settings.draft_tokens) and family_of(config).in_vllm
+    if settings.rollout == "vllm" or (settings.rollout == "auto" and suits and find_spec("vllm") is not None):
+        return True
+    settings.refuse_changed("without vLLM", "vllm_memory", *settings.vllm_options)
+    return False
 
 
 def default_batch_size(*, vllm: bool) -> int:
@@ -92,13 +104,11 @@ class Sampler:
         self.uses_vllm = wants_vllm(settings, config, on_gpu=device.type == "cuda", quantized=quantized)
         if self.uses_vllm and find_spec("vllm") is None:
             raise PoliaError('rollout is vllm, which is not installed: pip install -e ".[vllm]"')
-        if not self.uses_vllm:
-            settings.refuse_changed("without vLLM", "vllm_memory")
-        if settings.draft_tokens and not takes_drafts(config):
-            raise PoliaError(f"draft_tokens: {config.model_type} cannot take back a rejected token")
         if settings.draft_tokens and self.uses_vllm and not vllm_takes_drafts():
             raise PoliaError("draft_tokens needs vLLM 0.36 or later; or set rollout to transformers")
-        self._memory = EngineMemory(settings.vllm_memory, max_num_seqs=default_batch_size(vllm=True))
+        self._memory = EngineMemory(
+            settings.vllm_memory or _UNPLANNED_SHARE, max_num_seqs=default_batch_size(vllm=True)
+        )
 
     def follow(self, engine: Engine | None, *, sleeps: bool) -> None:
         """Takes up a memory plan, in which there may be no room for an engine."""

@@ -128,12 +128,13 @@ def _states_by(make: Callable[[Prefilled], Decoder], model: PreTrainedModel, dty
     """For the self-checks: four steps of the model itself, in which a rollout leaves and drafts are rejected."""
     token_ids = torch.randint(100, (4, 80), generator=torch.Generator().manual_seed(0))
     starts = [Start(Segment(token_ids[0]), [[], [5, 9]]), Start(Segment(token_ids[1, :7]), [[]])]
-    width = 1 if has_linear_attention(model.config) else 2
+    # The kernel is another for 8 tokens than for one. Each width's second step is a graph's replay.
+    width = 1 if has_linear_attention(model.config) else 8
     with torch.no_grad(), torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-        decoder, steps = make(prefill(model, starts, 100)), token_ids[1:, : 4 * width].to(model.device).split(width, 1)
-        states = [decoder.advance(step) for step in steps[:2]]
+        decoder, steps = make(prefill(model, starts, 100)), token_ids[1:, : 2 * width + 2].to(model.device)
+        states = [decoder.advance(step) for step in steps[:, :-2].split(width, dim=1)]
         decoder.keep(torch.tensor([1, 2]), torch.tensor([width - 1, 0]))
-        return states + [decoder.advance(step[1:]) for step in steps[2:]]
+        return states + [decoder.advance(step) for step in steps[1:, -2:].split(1, dim=1)]
 
 
 def _attention_agrees(device: torch.device, model: PreTrainedModel, _: int, dtype: torch.dtype) -> bool:

@@ -40,7 +40,7 @@ def vllm_takes_drafts() -> bool:
 
 @dataclass(frozen=True)
 class EngineMemory:
-    share: float | None  # of the GPU, while the engine is awake
+    share: float  # of the GPU, while the engine is awake
     # vLLM's default of 1,024 leaves no room for that many of Qwen3.5's recurrent states.
     max_num_seqs: int = 256
     kv_cache_bytes: int | None = None  # by default what the share leaves

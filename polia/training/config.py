@@ -54,6 +54,7 @@ Unbounded = Annotated[float, Field(allow_inf_nan=True)]  # a limit that infinity
 @dataclass
 class TrainingConfig(SamplerSettings, TrainingArguments):
     method: ClassVar[str]
+    _chose_optim = False
     # What this method prompts with, where neither the user nor the model says otherwise.
     method_prompt: ClassVar[PromptSettings] = PromptSettings()
 
@@ -79,6 +80,7 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
     save_minutes: NonNegativeFloat = option(15.0, "Minutes between checkpoints, of which two are kept. 0 for none.")
 
     bf16: bool | None = switch("Compute in bf16. By default, on a GPU.")
+    optim: str | None = option(None, "As transformers names it. By default fused AdamW; with bf16_weights, 8-bit.")
     per_device_train_batch_size: PositiveInt = option(1, "Most prompts in a micro-batch.")
     per_device_eval_batch_size: PositiveInt | None = option(None, "Prompts evaluated at once: 16, or 256 with vLLM.")
     gradient_accumulation_steps: PositiveInt = option(1, "Batches of prompts per optimiser step.")
@@ -92,9 +94,13 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
     def __post_init__(self) -> None:
         self.check()
         self._choose_precision()
+        self.resolve()
+
+    def resolve(self) -> None:
+        """Has transformers read its own options."""
         if self.load_best_model_at_end:
             self.metric_for_best_model: str | None = self.metric_for_best_model or "accuracy"
-        self.note_checkpointing()
+        self._note_checkpointing()
         TrainingArguments.__post_init__(self)
         self._check_resolved()
         # With several GPUs in sight, Trainer would otherwise wrap the model in DataParallel.
@@ -130,9 +136,10 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
             raise PoliaError("4-bit weights cannot be trained themselves; with load_in_4bit, set lora_rank")
         if self.bf16_weights and (self.fp16 or self.bf16 is False):
             raise PoliaError("bf16_weights needs bf16 as the compute type")
+        if self.optim is None or self._chose_optim:
+            self._chose_optim = True
+            self.optim = _LOW_BIT_OPTIMIZERS[0] if self.rounds_stochastically else TrainingArguments.default_optim
         if self.rounds_stochastically:
-            if self.optimizer_name == TrainingArguments.default_optim:
-                self.optim: Any = _LOW_BIT_OPTIMIZERS[0]
             if self.optimizer_name not in _LOW_BIT_OPTIMIZERS or "round=f" in (self.optim_args or "").lower():
                 raise PoliaError(
                     f"bf16 weights lose small steps without stochastic rounding, which {self.optimizer_name} would "
@@ -179,8 +186,8 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
         """What is known only once transformers has read its own options and found the other processes."""
         if self.shard and not self.distributed:
             raise PoliaError("shard needs several processes: start them with torchrun or accelerate launch")
-        if "lomo" in self.optim.value:
-            raise PoliaError(f"{self.optim.value} is not supported: it steps within each micro-batch's backward")
+        if "lomo" in self.optimizer_name:
+            raise PoliaError(f"{self.optimizer_name} is not supported: it steps within each micro-batch's backward")
         if self.accelerator_config != type(self.accelerator_config)():
             raise PoliaError("accelerator_config is not supported: polia loads and splits its own batches")
         if self.reentrant_checkpointing and (self.lora_rank or self.distributed):
@@ -195,11 +202,6 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
     @property
     def steps_per_batch(self) -> int:
         return 1
-
-    @property
-    def vllm_options(self) -> tuple[str, ...]:
-        """Those that have no effect on the other back end."""
-        return ()
 
     @property
     def steps_in_flight(self) -> int:
@@ -220,10 +222,13 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
         name = next(name for name in _CHECKPOINTING if hasattr(self, name))
         return dict(getattr(self, f"{name}_kwargs") or {}) if getattr(self, name) else None
 
-    def note_checkpointing(self) -> None:
+    def _note_checkpointing(self) -> None:
         """Before transformers makes an unset option false."""
         given = [value for name in _CHECKPOINTING if (value := getattr(self, name, None)) is not None]
         self.may_checkpoint = not given
+        options = [name for name in _CHECKPOINTING if getattr(self, f"{name}_kwargs", None)]
+        if options and not any(given):  # the plan would otherwise turn on what has not been checked
+            raise PoliaError(f"{options[0]}_kwargs has no effect without {options[0]}")
         self.__dict__.update({name: any(given[:1]) for name in _CHECKPOINTING if hasattr(self, name)})
 
     def turn_checkpointing_on(self) -> None:
@@ -246,7 +251,7 @@ class TrainingConfig(SamplerSettings, TrainingArguments):
 
     @property
     def optimizer_name(self) -> str:
-        return getattr(self.optim, "value", self.optim)
+        return str(getattr(self.optim, "value", self.optim))
 
     @property
     def rounds_stochastically(self) -> bool:

@@ -15,7 +15,7 @@ from ..models.quantization import bits_of
 from ..planning import search
 from ..planning.job import Job
 from ..planning.peaks import GB, engine, host_bytes, peaks
-from ..planning.shapes import Shape
+from ..planning.shapes import Shape, UnplannableError
 from ..rollout.sampler import Sampler, default_batch_size
 from .method import Method
 
@@ -128,7 +128,7 @@ def describe(job: Job, method: Method, work: Workload) -> str:
         state = "sleeps during the update" if job.vllm_sleeps else "stays awake"
         lines.append(f"vLLM takes {total / GB:.1f} GB for {sequences} sequences at once, and {state}.")
     if waiting := host_bytes(job):
-        lines.append(f"{waiting / GB:.1f} GB wait in host memory.")
+        lines.append(f"{waiting / GB:.1f} GB wait in host memory, which pinning can double.")
     needed, capacity = search.needed_bytes(job) / GB, work.capacity / GB
     if search.fits(job, work.capacity):
         return "\n".join([*lines, f"It fits in {capacity:.1f} GB, with {1 - needed / capacity:.0%} to spare."])
@@ -144,12 +144,18 @@ def _capacity(args: Any) -> float:
 
 def fit_to_gpu(
     method: Method, config: PreTrainedConfig, sampler: Sampler, extents: set[tuple[int, int]], **workload: Any
-) -> Job:
+) -> Job | None:
     """`extents` are the prompts' numbers of tokens and of images. Every rank must call this."""
     args, (tokens, images) = method.args, map(max, zip(*extents, strict=True))
-    shape, max_pixels = Shape.of(config, args.lora_targets), method.encoder.settings.max_pixels
-    work = Workload(shape, "cuda", _capacity(args), tokens, images, max_pixels, vllm=sampler.uses_vllm, **workload)
-    job = plan(method, work)
+    capacity, max_pixels = _capacity(args), method.encoder.settings.max_pixels
+    try:
+        shape = Shape.of(config, args.lora_targets)
+        work = Workload(shape, "cuda", capacity, tokens, images, max_pixels, vllm=sampler.uses_vllm, **workload)
+        job = plan(method, work)
+    except UnplannableError as error:
+        args.refuse_changed(f"here, since {error}", "gpu_memory")
+        logger.warning("The settings stay as they are, since %s.", error)
+        return None
     logger.log(logging.INFO if search.fits(job, work.capacity) else logging.WARNING, "%s", describe(job, method, work))
     if job.gradient_checkpointing:
         args.turn_checkpointing_on()

@@ -19,15 +19,21 @@ from .policy import check_models
 
 @dataclass
 class _OnPaper(Settings):
-    """Goes before a trainer's config class. It looks for no device and no other process."""
+    """Goes before a trainer's config class. It needs no GPU and no other process."""
 
     gpu_memory: PositiveFloat = option(80.0, "GB of each GPU.")
     processes: PositiveInt = option(1, "The number of GPUs.")
 
     def __post_init__(self: Any) -> None:
         self.check()
-        self.bf16 = self.bf16 is not False and not self.fp16
-        self.note_checkpointing()
+        self.bf16 = not self.fp16 if self.bf16 is None else self.bf16
+        self.refuse_changed("on a plan, which is for a GPU", "use_cpu")
+        self.use_cpu = True
+        self.resolve()
+
+    @property
+    def distributed(self) -> bool:
+        return self.processes > 1
 
     @property
     def world_size(self) -> int:

@@ -151,8 +151,6 @@ class Trainer(transformers.Trainer):
         method.settings["model"] = config.name_or_path
         method.set_encoder(self.encoder, config)
         self.sampler = Sampler(self.encoder, config, args, args.device)
-        if not self.sampler.uses_vllm:
-            args.refuse_changed("without vLLM", *args.vllm_options)
         self._check_rows(*sources)  # before the weights are loaded, so that a bad row is reported at once
         if args.device.type == "cuda":
             extents = self.rows.extents | self._held_out()[0].extents

@@ -9,7 +9,7 @@ import torch
 import polia.cli
 import vzero.cli
 from bench import shapes
-from polia.planning.shapes import Shape
+from polia.planning.shapes import Shape, UnplannableError
 from polia.training import fitting
 from tests import ROOT, tiny
 from tests.planning.measuring import MODES, measured_and_planned
@@ -125,6 +125,30 @@ def test_it_is_within_a_tenth_of_the_measured_peak(tmp_path, model, mode, checkp
     row = {"image": tiny.noise(336, 336), "question": "What?"}
     measured, planned = measured_and_planned(tmp_path / "model", row, tmp_path / "run", max_pixels=336**2, **settings)
     assert max(planned.values()) == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--rollout vllm --vllm_memory 0.01", "vLLM's weights alone take 7.6"),
+        ("--rollout transformers --vllm_memory 0.3", "vllm_memory has no effect without vLLM"),
+        ("--lora_rank 8 --lora_targets nope", "nope is not a layer"),
+        ("--shard", "shard needs several processes"),
+        ("--bf16 --fp16", "fp16 and bf16"),
+        ("--eval_strategy bogus", "bogus"),
+        ("--gpu_memory 0", "gpu_memory must be above 0"),
+        ("--bf16_weights --optim adamw_torch_fused", "without stochastic rounding"),
+        ('--gradient_checkpointing_kwargs {"use_reentrant":true}', "has no effect without gradient_checkpointing"),
+    ],
+)
+def test_what_training_would_refuse_is_refused(flags, message, plan, capsys):
+    assert polia.cli.main(["plan", *f"{QWEN_3B} {flags}".split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_layout_that_is_not_known_gets_a_clear_error():
+    with pytest.raises(UnplannableError, match="the memory of llama4 cannot be planned"):
+        Shape.of(tiny.hf.AutoConfig.for_model("llama4"))
 
 
 @pytest.mark.gpu
