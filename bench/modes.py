@@ -11,9 +11,13 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 
+import torch
+from transformers import AutoProcessor
+
 from bench.ablations.arms import EVAL_STEPS, SEEDS, WARM_STARTS, keep, result_file, start_worker
 from bench.ablations.summary import interval
 from polia.demo import run as polia_demo
+from polia.models.loading import load_model
 from vzero import demo as vzero_demo
 
 _LORA = {"lora_rank": 16, "learning_rate": 1e-3}
@@ -46,6 +50,32 @@ def train(folder, method, seed, arm):
 
 def warm_up(folder, method, seed):
     keep(result_file(folder, method, seed, "warm start"), lambda run: WARM_STARTS[method](run, seed))
+
+
+def small_steps(folder):
+    """60 steps at a rate of 1e-6 from a warm start in bf16: how `bf16_weights` moves, against how fp32 does."""
+
+    def flat(model):
+        return torch.cat([weight.detach().flatten().double() for weight in load_model(model).parameters()])
+
+    def compare(run):
+        source = result_file(folder, "polia", 0, "warm start").with_suffix("")
+        for part in (load_model(source, torch.bfloat16), AutoProcessor.from_pretrained(source)):
+            part.save_pretrained(run / "start")
+        settings = {"learning_rate": 1e-6, "lr_scheduler_type": "constant", "warmup_steps": 0, "disable_tqdm": True}
+        for name in ("fp32", "bf16"):
+            polia_demo.reinforce(run / "start", run / name, 0, 60, bf16_weights=name == "bf16", **settings)
+        start = flat(run / "start")
+        exact, rounded = flat(run / "fp32") - start, flat(run / "bf16") - start
+        nearest = (start + exact).bfloat16().double() - start
+        return {
+            "cosine": float(torch.cosine_similarity(exact, rounded, dim=0)),
+            "share of fp32's change that it makes": float(rounded @ exact / (exact @ exact)),
+            "cosine of fp32's result, saved in bf16": float(torch.cosine_similarity(exact, nearest, dim=0)),
+        }
+
+    keep(path := folder / "small-steps.json", compare)
+    return path.read_text()
 
 
 def figures(log, goal):
@@ -83,4 +113,4 @@ if __name__ == "__main__":
         starts = [(options.output_dir, method, seed) for seed in SEEDS for method in ARMS]
         list(pool.map(warm_up, *zip(*starts, strict=True)))
         list(pool.map(train, *zip(*((*start, arm) for start in starts for arm in ARMS[start[1]]), strict=True)))
-    print(*(table(options.output_dir, method) for method in ARMS), sep="\n\n")
+    print(*(table(options.output_dir, method) for method in ARMS), small_steps(options.output_dir), sep="\n\n")

@@ -74,7 +74,7 @@ def test_an_adapter_merges_and_resumes(format_1):
 
 def test_an_evaluation_opens_and_needs_no_row_answered_again(format_1, monkeypatch):
     shutil.copytree("evaluation", "before")
-    monkeypatch.delattr(TransformersRollout, "generate")
+    monkeypatch.setattr(TransformersRollout, "extend", None)
     assert main(f"eval {COMMON} --output_dir evaluation --rollout transformers".split()) == 0
     now, before = (Path(name, "rows", "predictions.jsonl").read_text() for name in ("evaluation", "before"))
     assert list(map(json.loads, now.splitlines())) == list(map(json.loads, before.splitlines()))

@@ -81,14 +81,13 @@ def make_trainer(
 
 
 def record_samples(trainer):
-    """The groups that are trained on, in order."""
-    reward, groups = trainer.method.reward, []
+    read, groups = trainer.sampler.read, []
 
-    def recording_reward(batches):
-        groups.extend(group for batch in batches for group in batch.groups)
-        reward(batches)
+    def recording_read(*arguments):
+        groups.append(read(*arguments))
+        return groups[-1]
 
-    trainer.method.reward = recording_reward
+    trainer.sampler.read = recording_read
     return groups
 
 

@@ -51,9 +51,9 @@ def asked(monkeypatch):
     """The number of rows in each call to the model."""
     sizes, generate = [], TransformersRollout.generate
 
-    def counting(self, prompts, sampling):
+    def counting(self, prompts, *sampling):
         sizes.append(len(prompts))
-        return generate(self, prompts, sampling)
+        return generate(self, prompts, *sampling)
 
     monkeypatch.setattr(TransformersRollout, "generate", counting)
     return sizes

@@ -95,11 +95,11 @@ def test_prepare_resumes_after_a_stop(tmp_path, grounder, data, monkeypatch):
     prepare("whole")
     generate, asked = TransformersRollout.generate, []
 
-    def stopping_once(self, prompts, sampling):
+    def stopping_once(self, prompts, *sampling):
         asked.append([prompt.row.extra["id"] for prompt in prompts])
         if len(asked) == 2:
             raise KeyboardInterrupt
-        return generate(self, prompts, sampling)
+        return generate(self, prompts, *sampling)
 
     monkeypatch.setattr(TransformersRollout, "generate", stopping_once)
     with pytest.raises(KeyboardInterrupt):
