@@ -22,6 +22,8 @@ _MEANING = ("instruction", "thinking", "box_frame")
 # Under others of these, earlier scores say nothing about which model is best.
 _SCORING = ("metric_for_best_model", "greater_is_better", "evaluation rows")
 _INCIDENTAL = ("output_dir", "resume_from_checkpoint", "run_name", "local_rank", "logging_dir", "disable_tqdm")
+# Left unset, these are chosen for the machine, so whatever an earlier run had is no change of the user's.
+_CHOSEN = ("shard", "vllm_memory", "micro_batch_tokens", "ddp_find_unused_parameters", "ddp_broadcast_buffers")
 
 
 class RunRecord:
@@ -75,7 +77,8 @@ class RunRecord:
         self.notes: list[str] = []  # for the report
         self.scores_alike = not _differences(saved.get("settings", {}), {x: self.settings.get(x) for x in _SCORING})
         self.changes = saved.get("changes", []) if self.checkpoint else []
-        if self.checkpoint and (changed := _differences(saved.get("settings", {}), self.settings)):
+        given = {name: value for name, value in self.settings.items() if value is not None or name not in _CHOSEN}
+        if self.checkpoint and (changed := _differences(saved.get("settings", {}), given)):
             self.changes.append(f"Resumed from {self.checkpoint.name} with other settings: {'; '.join(changed)}.")
             logger.warning("%s", self.changes[-1])
 

@@ -49,6 +49,16 @@ def test_an_engines_start_leaves_the_global_random_state_alone():
     assert draws[0] == draws[1] != draws[2]
 
 
+def test_an_engines_start_leaves_torchs_threads_alone(monkeypatch):
+    """On a GPU it sets them to 1, for the whole process."""
+    setup, threads = Setup(*ON_VLLM), torch.get_num_threads()
+    start = setup.sampler._start
+    monkeypatch.setattr(setup.sampler, "_start", lambda: (start(), torch.set_num_threads(threads + 1)))
+    setup.generate()
+    assert torch.get_num_threads() == threads
+    assert setup.sampler._engine.llm_engine.vllm_config.scheduler_config.max_num_seqs == 256
+
+
 def test_qwen3_5_agrees_in_bf16():
     """vLLM has no fp32 kernels for its linear attention."""
     setup = Setup("qwen3_5", "vllm", DEVICE.type, torch.bfloat16)

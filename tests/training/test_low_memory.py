@@ -162,3 +162,11 @@ def test_offloading_changes_no_result(tmp_path, device, monkeypatch):
 def test_what_cannot_work_is_refused(tmp_path, settings, message):
     with pytest.raises(PoliaError, match=message):
         make_trainer(tmp_path, **settings)
+
+
+def test_with_checkpointing_autocast_keeps_no_copy_of_the_weights(tmp_path):
+    trainer, caching = make_trainer(tmp_path, bf16=True, gradient_checkpointing=True, max_steps=1), set()
+    layer = trainer.model.get_decoder().layers[0].mlp
+    layer.register_forward_pre_hook(lambda *_: caching.add(torch.is_autocast_cache_enabled()))
+    trainer.train()
+    assert caching == {False}
