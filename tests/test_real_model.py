@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from polia import PoliaConfig, PoliaTrainer, load_rows
+from polia.cli import main
+from polia.models.loading import load_model
 from polia.replay import replay
 from polia.segments import completion_tokens
 from polia_kernels import PolicyObjective
@@ -16,13 +18,14 @@ from tests.reference import relative_error
 pytestmark = pytest.mark.download
 
 PHOTOS = ROOT / "examples" / "photos.jsonl"
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @pytest.fixture(scope="module")
 def trainer(tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("smolvlm"))
     config = PoliaConfig(output_dir=folder, max_completion_length=32, kl_coef=0, use_cpu=True, instruction="")
-    return PoliaTrainer("HuggingFaceTB/SmolVLM-256M-Instruct", config, PHOTOS)
+    return PoliaTrainer(MODEL, config, PHOTOS)
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +63,36 @@ def test_bf16_gradients_are_within_half_a_percent_on_real_hidden_states(trainer,
     print(errors)
     assert max(errors["hidden.grad"], errors["weight.grad"]) < 5e-3
     assert errors["logprobs"] < 1e-3
+
+
+def test_4_bit_lora_trains_resumes_evaluates_and_merges(tmp_path):
+    def command(text):
+        assert main(text.split()) == 0
+
+    def logits(folder, **options):
+        with torch.no_grad():
+            return load_model(tmp_path / folder, **options)(input_ids=torch.arange(100, 120)[None]).logits
+
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text(
+        '{"question": "Name a colour.", "answer": "red"}\n{"question": "Name a fruit.", "answer": "pear"}\n'
+    )
+    train = f"train --model {MODEL} --data {rows} --load_in_4bit --lora_rank 4 --learning_rate 1e-3 --group_size 2"
+    train += f" --max_completion_length 3 --gradient_accumulation_steps 1 --rewards {__file__}:place_reward --use_cpu"
+    command(f"{train} --output_dir {tmp_path}/run --save_steps 1 --eval_share 0")
+    command(
+        f"{train} --output_dir {tmp_path}/resumed --resume_from_checkpoint {tmp_path}/run/checkpoint-1 --eval_share 0"
+    )
+    trained, resumed = ((tmp_path / name / "adapter_model.safetensors").read_bytes() for name in ("run", "resumed"))
+    assert trained == resumed
+    command(f"eval --model {tmp_path}/run --data {rows} --output_dir {tmp_path}/eval --max_completion_length 2")
+    command(f"merge --model {tmp_path}/run --output_dir {tmp_path}/merged")
+    assert (
+        relative_error(logits("merged"), logits("run"))
+        < 1e-4
+        < relative_error(logits("run/checkpoint-1"), logits("run"))
+    )
+
+
+def place_reward(completions, rows):
+    return list(range(len(completions)))
