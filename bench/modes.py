@@ -6,7 +6,6 @@ python -m bench.modes [--output_dir FOLDER] [--processes N]    After a stop, run
 import argparse
 import json
 from concurrent.futures import ProcessPoolExecutor
-from itertools import accumulate
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
@@ -82,15 +81,13 @@ def figures(log, goal):
     """A run that never reaches the goal counts with its whole length."""
     steps, scores = ([line for line in log if name in line] for name in ("decode_steps", "eval_accuracy"))
     reached = next((line["step"] for line in scores if line["eval_accuracy"] >= goal), len(steps))
-    phases = ("data", "rollout", "score", "reference", "teacher", "update")
-    seconds = list(accumulate(sum(line.get(f"seconds/{phase}", 0) for phase in phases) for line in steps))
     return {
         "Accuracy, %": 100 * scores[-1]["eval_accuracy"],
         **({"IoU, %": 100 * scores[-1]["eval_iou"]} if "eval_iou" in scores[-1] else {}),
         "Mean length": fmean(line["completion_length"] for line in steps),
         "Decode steps": fmean(line["decode_steps"] for line in steps),
         f"Steps to {goal:.0%}": reached,
-        f"Seconds to {goal:.0%}": seconds[reached - 1],
+        f"Decode steps to {goal:.0%}": sum(line["decode_steps"] for line in steps[:reached]),
     }
 
 
