@@ -10,3 +10,4 @@ max_pixels: 200704
 kl_coef: 0.05
 
 bf16_weights: true
+max_staleness: 8  # halves the decode steps; 0 is on-policy
