@@ -184,4 +184,6 @@ def peaks(job: Job) -> dict[str, float]:
     extra["update"] = awake + _update(job)
     on_device = min(trained, max(OFFLOADED_PART, job.policy.vocab * job.policy.hidden)) * job.offload_optimizer
     extra["optimizer"] = awake + weights.gradient_bytes(job) * trained / ranks + job.optimizer_bytes * on_device
+    if job.bf16_weights and not job.lora_rank:  # torchao's temporaries for the largest weight, as measured on an H100
+        extra["optimizer"] += 10 * job.policy.vocab * job.policy.hidden
     return {phase: resident + own for phase, own in extra.items()}
