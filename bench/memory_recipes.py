@@ -21,7 +21,7 @@ from bench import shapes
 from bench.conftest import DEVICE
 from bench.steps import StepClock, distinct_rewards, train
 from polia import PoliaConfig, PoliaTrainer
-from polia.method.commands import TrainInputs
+from polia.method.options import TrainInputs
 from polia.models.quantization import hollow_model, loading_options
 from polia.planning.peaks import GB, peaks
 from polia.planning.search import RUNTIME_BYTES

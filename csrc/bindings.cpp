@@ -50,10 +50,10 @@ void group_normalize(const std::optional<CudaContext>& cuda, const std::array<st
 
 // `buffers` follows the order of ObjectTask's fields.
 void object_advantages(const std::optional<CudaContext>& cuda, const std::array<std::uintptr_t, 11>& buffers,
-                       Index boxes, Index objects, Index rollouts, Index prompts, double eps) {
+                       Index boxes, Index objects, Index rollouts, Index prompts, double eps, double match_iou) {
   const auto at = [&](int i) { return Buffer{buffers[i]}; };
   dispatch(cuda, ObjectTask{boxes, objects, rollouts, prompts, at(0), at(1), at(2), at(3), at(4), at(5), at(6), eps,
-                            at(7), at(8), at(9), at(10)});
+                            match_iou, at(7), at(8), at(9), at(10)});
 }
 
 }  // namespace

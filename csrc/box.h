@@ -5,7 +5,6 @@
 
 namespace polia {
 
-constexpr double kMatchThreshold = 0.5;  // a match needs an IoU above this
 constexpr double kOverlapWeight = 0.7;
 constexpr double kCentreWeight = 0.3;
 

@@ -20,6 +20,7 @@ struct ObjectTask {
   const double* rewards;         // [rollouts]
   const Index* group_ids;        // [rollouts]
   double eps;
+  double match_iou;  // a match needs an IoU above this
   Index* object;         // [boxes], written; kNone where unmatched
   double* confidence;    // [boxes], written
   float* advantage;      // [boxes], written
@@ -78,7 +79,7 @@ struct MatchBox {
     const Range candidates = objects.of(prompt);
     const Box predicted = task.boxes[box];
     Index best = kNone;
-    double best_overlap = kMatchThreshold;
+    double best_overlap = task.match_iou;
     for (Index rank = candidates.begin; rank < candidates.end; ++rank) {
       const double overlap = iou(predicted, task.true_boxes[objects.item(rank)]);
       best += (overlap > best_overlap) * (objects.item(rank) - best);

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from .lazy import lazy_exports
 
 _HOMES = {
+    "Asker": ".evaluation.ask",
     "EvalConfig": ".evaluation.config",
     "Judge": ".scoring.judge",
     "PoliaConfig": ".method.config",
@@ -14,6 +15,7 @@ _HOMES = {
     "WarmupConfig": ".method.warmup",
     "WarmupTrainer": ".method.warmup",
     "answer_reward": ".method.rewards",
+    "boxes_reward": ".method.rewards",
     "evaluate": ".evaluation.run",
     "format_reward": ".method.rewards",
     "load_rows": ".data.sources",
@@ -23,11 +25,13 @@ if TYPE_CHECKING:
     from .data.rows import Row as Row
     from .data.sources import load_rows as load_rows
     from .errors import PoliaError as PoliaError
+    from .evaluation.ask import Asker as Asker
     from .evaluation.config import EvalConfig as EvalConfig
     from .evaluation.run import evaluate as evaluate
     from .method.config import PoliaConfig as PoliaConfig
     from .method.polia import PoliaTrainer as PoliaTrainer
     from .method.rewards import answer_reward as answer_reward
+    from .method.rewards import boxes_reward as boxes_reward
     from .method.rewards import format_reward as format_reward
     from .method.warmup import WarmupConfig as WarmupConfig
     from .method.warmup import WarmupTrainer as WarmupTrainer

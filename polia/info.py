@@ -8,10 +8,6 @@ from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import torch
-
-from polia_kernels import _native
-
 _PACKAGES = (
     "polia",
     "torch",
@@ -36,6 +32,10 @@ def _version(package: str) -> str | None:
 
 
 def _fast_paths() -> dict[str, str]:
+    import torch  # late, so that `--help` is quick
+
+    from polia_kernels import _native
+
     if not torch.cuda.is_available():
         return {
             "device": f"CPU, {torch.get_num_threads()} threads",
@@ -57,6 +57,8 @@ def _fast_paths() -> dict[str, str]:
 
 def _self_checks() -> dict[str, str]:
     """At Qwen2.5-VL-3B's and Qwen3.5-4B's sizes. The decoder runs on the demo's small model."""
+    import torch
+
     if not torch.cuda.is_available():
         return {"self-checks": "none: only a GPU has fast paths that need one"}
     from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLRMSNorm

@@ -26,7 +26,7 @@ MODEL_MARKERS = ("config.json", "adapter_config.json")
 _MODEL_FILES = re.compile(
     r"(tokenizer(_config)?|(generation|processor|(video_)?preprocessor)_config|vocab|polia|\w+_tokens(_map)?)\.json"
     r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.\w+|additional_chat_templates"
-    r"|tokenizer\.model|merges\.txt|training_args\.bin"
+    r"|tokenizer\.model|merges\.txt|training_args\.bin|MODEL_CARD\.md|serving_template\.jinja"
 )
 _REPLACED = "replaced-"
 

@@ -22,5 +22,6 @@ def object_advantages(
     rollouts: int,
     prompts: int,
     eps: float,
+    match_iou: float,
     /,
 ) -> None: ...

@@ -42,6 +42,7 @@ def object_advantages(
     group_ids: Tensor,
     *,
     eps: float = 1e-4,
+    match_iou: float = 0.5,
 ) -> ObjectAdvantages:
     """Matches predicted boxes to their prompt's true boxes, and gives each its intrinsic advantage.
 
@@ -53,6 +54,7 @@ def object_advantages(
         image_sizes: [groups, 2] as (width, height).
         rewards: [B], NaN where a reward is missing.
         group_ids: [B], each rollout's prompt, as an index into `image_sizes`.
+        match_iou: a match needs an IoU above this.
     """
     check_tensor("boxes", boxes, "number", ("P", 4))
     device = boxes.device
@@ -63,6 +65,8 @@ def object_advantages(
     check_tensor("rewards", rewards, "number", ("B",), device)
     check_tensor("group_ids", group_ids, "integer", (rewards.shape[0],), device)
     _check_eps(eps)
+    if not 0 <= match_iou < 1:
+        raise ValueError(f"match_iou must be at least 0 and below 1, not {match_iou}")
     objects, confidence, advantage, object_groups = _object_advantages(
         boxes.detach().double(),
         box_rollout.long(),
@@ -72,6 +76,7 @@ def object_advantages(
         rewards.detach().double(),
         group_ids.long(),
         eps,
+        match_iou,
     )
     return ObjectAdvantages(objects, confidence.float(), advantage, object_groups)
 
@@ -127,11 +132,12 @@ def _object_advantages(
     rewards: Tensor,
     group_ids: Tensor,
     eps: float,
+    match_iou: float,
 ) -> list[Tensor]:
     inputs = [boxes, box_rollout, true_boxes, true_group, image_sizes, rewards, group_ids]
     outputs = _empty_matches(*inputs)
     counts = len(boxes), len(true_boxes), len(rewards), len(image_sizes)
-    _call(_native.object_advantages, inputs, outputs, *counts, eps)
+    _call(_native.object_advantages, inputs, outputs, *counts, eps, match_iou)
     return outputs
 
 

@@ -9,7 +9,7 @@ import torch
 
 from polia import PoliaConfig
 from polia.cli import main
-from polia.method.commands import TrainInputs
+from polia.method.options import TrainInputs
 from polia.settings.parser import parse_settings
 from tests import ROOT, tiny
 from tests.trainers import logged

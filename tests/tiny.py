@@ -14,7 +14,8 @@ from polia.models.loading import patch_model
 from polia.models.prompts import PromptEncoder, PromptSettings
 
 PACKED = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3", "smolvlm"]
-PLAIN = ["qwen2_vl", "llava"]
+PACKED += ["qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "internvl"]
+PLAIN = ["llava"]
 _TEMPLATES = {"qwen2_vl": "qwen2_5_vl", "qwen2_5_vl": "qwen2_5_vl", "qwen3_vl": "qwen3_vl", "qwen3_5": "qwen3_5_think"}
 PADDING_ROWS = 5  # the head is wider than the tokenizer, as in real checkpoints
 
@@ -64,9 +65,12 @@ def _qwen(family, tokenizer):
         vision |= {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32}
     if family == "qwen2_5_vl":
         vision |= {"fullatt_block_indexes": [1], "window_size": 56}
-    if family == "qwen3_vl":
+    if family.endswith("moe"):
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        text |= {"shared_expert_intermediate_size": 16} if family == "qwen3_5_moe" else {}
+    if family.startswith("qwen3_vl"):
         vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
-    if family == "qwen3_5":
+    if family.startswith("qwen3_5"):
         rope["partial_rotary_factor"] = 1.0
         text |= {"layer_types": ["linear_attention", "full_attention"]}
         text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
@@ -95,6 +99,25 @@ def _llama_based(family, tokenizer):
     ), processor
 
 
+def _internvl(family, tokenizer):
+    marks = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
+    tokenizer = type(tokenizer)(
+        tokenizer_object=tokenizer.backend_tokenizer,
+        eos_token=tokenizer.eos_token,
+        pad_token=tokenizer.pad_token,
+        extra_special_tokens=marks | {"video_token": "<video>"},
+    )
+    images = hf.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=3)
+    processor = hf.InternVLProcessor(images, tokenizer, hf.InternVLVideoProcessor(), 4, _template("<IMG_CONTEXT>"))
+    vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    settings = {"vision_config": vision | {"image_size": 32, "patch_size": 8}, "image_seq_length": 4}
+    settings |= {
+        "text_config": _text(tokenizer, model_type="qwen2"),
+        "image_token_id": tokenizer.context_image_token_id,
+    }
+    return hf.AutoConfig.for_model(family, **settings), processor
+
+
 def _widen(text):
     """To the smallest heads that vLLM's kernels take."""
     text.update({"num_attention_heads": 1, "head_dim": 32})
@@ -109,7 +132,7 @@ def make_model(
 ):
     """With `real`, a Qwen has its released chat template. That needs TRL, beside which verl does not run."""
     torch.manual_seed(seed)
-    build = _qwen if family.startswith("qwen") else _llama_based
+    build = _qwen if family.startswith("qwen") else _internvl if family == "internvl" else _llama_based
     config, processor = build(family, make_tokenizer(list(words)))
     if real and family in _TEMPLATES:
         processor.chat_template = real_template(_TEMPLATES[family])
@@ -131,10 +154,8 @@ def patched_model(*arguments, **options):
 
 
 def prompt_settings(family):
-    small = (
-        {"box_frame": "fractions"} if family == "llava" else {"max_pixels": 96 * 96 if "qwen" in family else 64 * 64}
-    )
-    return {"instruction": "Look."} | small
+    small = {"max_pixels": 96 * 96 if "qwen" in family else 64 * 64}
+    return {"instruction": "Look."} | {"llava": {"box_frame": "fractions"}, "internvl": {}}.get(family, small)
 
 
 def make_encoder(model, processor, **settings):

@@ -2,28 +2,23 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from polia.data.options import Inputs, Sources
+from polia.data.options import Sources
 from polia.evaluation.config import DecodingConfig
 from polia.settings.parser import parse_settings
 from polia.training import plan_command
 
 from .config import VZeroConfig
 from .method import VZero, VZeroTrainer
+from .options import TrainInputs
 from .prepare import propose_boxes
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(kw_only=True)
-class TrainInputs(Inputs):
-    teacher: str = field(metadata={"help": "A hub id or a folder, or `self` for a copy of the model."})
-
-
 def train(arguments: Sequence[str]) -> None:
     inputs, config = parse_settings("vzero train", arguments, TrainInputs, VZeroConfig)
-    VZeroTrainer(inputs.model, config, inputs.rows(), inputs.eval_rows(), teacher=inputs.teacher).train()
+    VZeroTrainer(inputs.model, config, *inputs.train_and_eval_rows(), teacher=inputs.teacher).train()
     logger.info("The model and metrics.jsonl are in %s.", config.output_dir)
 
 

@@ -1,15 +1,16 @@
 """`vzero demo`: a model that can read a small dot in a crop teaches itself to read it in the full image."""
 
 import random
-from collections.abc import Sequence
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image, ImageDraw
+from transformers.utils.logging import disable_progress_bar
 
-from polia.demo.harness import HELD_OUT_SCENES, demo_options, run_settings, save_held_out, show_results, warmup_config
+from polia.demo.harness import HELD_OUT_SCENES, run_settings, save_held_out, show_results, warmup_config
 from polia.demo.model import make_model
 from polia.demo.scenes import SIDE
 from polia.method.warmup import Warmup
@@ -90,13 +91,15 @@ def _held_out(seed: int) -> list[dict[str, Any]]:
     return make_rows(HELD_OUT_SCENES, f"held out {seed}")
 
 
-def main(arguments: Sequence[str]) -> None:
-    options = demo_options("vzero", __doc__, arguments, WARMUP_STEPS, VZERO_STEPS)
+def run(options: Namespace) -> None:
+    disable_progress_bar()
     folder = options.output_dir
     print("1/2 Warm start: the model learns to read large dots, and small ones in a crop.", flush=True)
-    before = warm_up(folder / "warmup", options.seed, options.warmup_steps)
+    before = warm_up(folder / "warmup", options.seed, options.warmup_steps or WARMUP_STEPS)
     print("2/2 V-Zero: a frozen copy sees the crops, and teaches the model. No row has an answer.", flush=True)
-    after = distil(folder / "warmup", folder / "vzero", options.seed, unlabelled_rows(options.seed, options.steps))
+    after = distil(
+        folder / "warmup", folder / "vzero", options.seed, unlabelled_rows(options.seed, options.steps or VZERO_STEPS)
+    )
     show_results("V-Zero", before, after, folder, {"accuracy": "eval_accuracy"})
     # The student is not asked for boxes.
     save_held_out([row | {"boxes": None} for row in _held_out(options.seed)], folder, folder / "vzero")

@@ -1,6 +1,8 @@
 """V-Zero: the student imitates a teacher that sees the evidence, most where the evidence mattered."""
 
 import copy
+import logging
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,6 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from polia.data.images import Size
 from polia.data.rows import Row
+from polia.data.sources import Rows
 from polia.errors import PoliaError
 from polia.models import loading, vocabulary
 from polia.models.families import family_of
@@ -37,6 +40,8 @@ from .shown import shown_groups
 from .teacher import AFTER_CROP, BEFORE_CROP, Teacher, check_same_tokenizer
 from .views import check_views, crop_size, make_views
 
+logger = logging.getLogger(__name__)
+
 
 class _Views(NamedTuple):
     crops: list[Image.Image]
@@ -45,8 +50,7 @@ class _Views(NamedTuple):
 
 class VZero(Method):
     aux_phase = "teacher"
-    unread_columns = ("answer",)
-    unscored = ("iou",)  # the student is not asked for boxes
+    unscored = ("iou", "precision", "recall", "f1")  # the student is not asked for boxes
 
     def __init__(self, args: VZeroConfig, teacher: str | Path | PreTrainedModel, processor: Any) -> None:
         super().__init__(args)
@@ -57,6 +61,7 @@ class VZero(Method):
         if teacher == "self" and processor is not None:
             raise PoliaError("teacher_processor has no effect when the teacher is `self`")
         self._source, self._processor, self._objective = teacher, processor, args.objective()
+        self._evidence_shares: list[float] = []  # of each row's image, the area that its positive crop takes
         self.settings["teacher"] = getattr(teacher, "name_or_path", teacher)
         self._views, self.has_ratio = 1 if args.gate == "off" else 2, args.loss == "sampled"
 
@@ -73,9 +78,14 @@ class VZero(Method):
             ours, theirs = ((x.processor.to_json_string(), x.processor.chat_template) for x in (encoder, own))
             self._teacher_encoder = encoder if ours == theirs else own
 
+    def read_rows(self, rows: Rows) -> Rows:
+        return rows.without("answer")
+
     def check_row(self, row: Row, sizes: list[Size]) -> int:
         check_views(row, self.args.negative_view)
         branch = BEFORE_CROP, crop_size(row, sizes), AFTER_CROP
+        if row.positive_crop is None:
+            self._evidence_shares.append(math.prod(branch[1]) / math.prod(sizes[0]))
         return self._teacher_encoder.check_length(row, sizes, self.args.max_prompt_length, branch)
 
     def plan_aux(self, policy: Shape) -> AuxJob:
@@ -88,6 +98,7 @@ class VZero(Method):
         return job._replace(shape=Shape.of(config), bits=loading.planned_bits(source, config, args.teacher_bits))
 
     def make_aux_models(self, policy: PreTrainedModel, sampler: Sampler) -> dict[str, AuxModel]:
+        self._warn_of_wide_evidence()
         is_ema, dtype = self.args.teacher_decay is not None, self.args.compute_dtype
         if self._source == "self":
             # An EMA takes steps that are too small for half precision.
@@ -105,6 +116,15 @@ class VZero(Method):
         )
         self.teacher = Teacher(model, self._teacher_encoder, for_teacher)
         return {"teacher": AuxModel(model, is_ema)}
+
+    def _warn_of_wide_evidence(self) -> None:
+        if 4 * (wide := sum(share > 0.5 for share in self._evidence_shares)) > len(self._evidence_shares):
+            logger.warning(
+                "In %d of %d rows the region around the boxes fills most of the image. Such a crop shows the teacher "
+                "little that the student does not see, and leaves no room for a wrong one. Use rows whose evidence is "
+                "one small region.",
+                *(wide, len(self._evidence_shares)),
+            )
 
     def prepare(self, prompt: Prompt, rng: Random) -> Prompt:
         decoded, encoder = replace(prompt.row, images=prompt.images), self._teacher_encoder

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 
 from polia.models.vocabulary import Vocabulary
+from polia.report.pictures import make_picture
 from polia.report.samples import Group
 from polia.training.batches import Batch
-from polia.training.snapshots import make_picture, make_sample, prompt_pictures
+from polia.training.snapshots import make_sample, prompt_pictures
 from polia_kernels import evidence_scores
 
 _GAP_LEGEND = (

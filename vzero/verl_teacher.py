@@ -16,7 +16,7 @@ from polia.adapters.verl.settings import read_section
 from polia.errors import PoliaError
 from polia.models.prompts import thickened
 
-from .config import GateSettings
+from .options import GateSettings
 from .teacher import AFTER_CROP, BEFORE_CROP
 from .views import check_views, make_views
 

@@ -13,7 +13,7 @@ from polia.adapters.verl.steps import GroupTrainer, means
 from polia.errors import PoliaError
 from polia_kernels import evidence_gate, evidence_scores
 
-from .config import GateSettings
+from .options import GateSettings
 from .views import check_views
 
 _LOSS = "distillation.distillation_loss"

@@ -3,7 +3,6 @@
 import math
 import random
 from collections.abc import Sequence
-from typing import Literal
 
 from PIL import Image
 
@@ -11,7 +10,6 @@ from polia.data.images import Size, checked_size, load_image
 from polia.data.rows import Box, Row
 from polia.errors import PoliaError
 
-Negative = Literal["downsampled", "nearby", "black"]
 Region = tuple[int, int, int, int]  # left, top, right, bottom, in whole pixels
 
 

@@ -1,8 +1,9 @@
-"""TRL's `GRPOTrainer` on the fused loss: `from polia.adapters.trl import GRPOTrainer`."""
+"""TRL's `GRPOTrainer` on the fused loss, with each image and prompt run once for its group."""
 
 import logging
 from collections.abc import Callable
 from functools import wraps
+from itertools import accumulate, compress
 from types import MethodType
 from typing import Any
 
@@ -14,13 +15,17 @@ from trl.trainer.utils import FusedCausalLMOutput
 from polia_kernels import LossOutput, linear_logprobs, linear_policy_loss
 
 from ..errors import PoliaError
-from ..models.families import BoxFrame
+from ..models.loading import patch_model
+from ..rollout.transformers_backend import TransformersRollout
+from ..settings.options import BoxFrame
+from . import trl_options
 from .trl_boxes import BoxAdvantages
-from .trl_options import fused_arguments, head_obstacle, loss_obstacle, refuse_with_boxes
+from .trl_prefix import SharedPrompts, regrouped
 
 logger = logging.getLogger(__name__)
 
 _VALUE_TOLERANCE = 1e-3
+_ROW = "polia_row"  # each rollout's place in its batch, before TRL shuffles it
 
 
 class GRPOTrainer(trl.GRPOTrainer):
@@ -40,21 +45,95 @@ class GRPOTrainer(trl.GRPOTrainer):
         if "boxes" not in columns and (omega is not None or box_frame is not None):
             raise PoliaError("omega and box_frame have no effect, since the training data has no 'boxes' column")
         if "boxes" in columns and omega != 0:
-            refuse_with_boxes(self.args)
+            trl_options.refuse_with_boxes(self.args)
             self._boxes = BoxAdvantages(self.processing_class, self.model.config, omega or 1.0, box_frame)
 
         self._loss_arguments: dict[str, Any] | None = None  # set while a forward is to compute the fused loss
         self._fused: LossOutput
         models = [self.accelerator.unwrap_model(model) for model in (self.model, self.ref_model) if model is not None]
         models = [model.get_base_model() if hasattr(model, "get_base_model") else model for model in models]
-        if obstacle := head_obstacle(self, models[0]):
+        self._share_prefix(models, obstacle := trl_options.head_obstacle(self, models[0]))
+        if obstacle:
             logger.warning("polia's kernels lack %s, so TRL's own head and loss run.", obstacle)
         else:
             for model in models:
                 model.forward = MethodType(self._with_our_head(model.forward, type(model)), model)
-            if obstacle := loss_obstacle(self):
+            if obstacle := trl_options.loss_obstacle(self):
                 logger.warning("polia's fused loss lacks %s, so TRL's own loss runs on polia's log-probs.", obstacle)
         self.fuses_loss = obstacle is None
+
+    def _share_prefix(self, models: list[Any], head_obstacle: str | None) -> None:
+        """Sets `shares_prefix`, for the passes through the model, and `shares_sampling`."""
+        args, obstacle = self.args, head_obstacle or trl_options.prefix_obstacle(self, models[0])
+        sampling = obstacle or trl_options.sampling_obstacle(self, models[0])
+        order = trl_options.regrouping_obstacle(args)
+        self.shares_prefix, self.shares_sampling, self._regroups = not obstacle, not sampling, not (obstacle or order)
+        self._prompts = SharedPrompts(
+            lambda images, ids: self._get_image_inputs(images, ids.to(self.accelerator.device))
+        )
+        line = f"polia: {obstacle} rules out sharing, so each image and prompt runs once per rollout."
+        if not obstacle:
+            policy, *_ = map(patch_model, models)
+            self._backend = TransformersRollout(policy)
+            size = args.per_device_train_batch_size
+            line = "polia: each image and prompt runs once per group in the update and in the old and reference passes"
+            line += f", but sampling stays TRL's, because of {sampling}." if sampling else ", and in sampling."
+            line += f" {order} needs TRL's shuffled micro-batches, so the update shares less." * bool(order)
+            line += f" A micro-batch holds only {size} of a group; raise per_device_train_batch_size to share more." * (
+                size < self.num_generations
+            )
+        if self.accelerator.is_main_process:
+            logger.warning("%s", line)  # a script that configures no logging would hide a lower level
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], list[Any] | None]:
+        """TRL would scale each image once per rollout. A group's prompts are neighbours."""
+        if not self.shares_prefix or self.environment_factories is not None:
+            return super()._tokenize_prompts(prompts)
+        is_new = [not index or prompt != prompts[index - 1] for index, prompt in enumerate(prompts)]
+        token_ids, images = super()._tokenize_prompts(list(compress(prompts, is_new)))
+        sources = [count - 1 for count in accumulate(is_new)]
+        return [list(token_ids[x]) for x in sources], images and [list(images[x]) for x in sources]
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> tuple[Any, ...]:
+        if not self.shares_sampling:
+            return super()._generate_single_turn(prompt_ids, images, num_generations)
+        with self.accelerator.autocast():
+            return self._prompts.sample(self._backend, prompt_ids, images, trl_options.sampling_of(self)), None, None
+
+    def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
+        self._sampled: dict[str, Any] | None = None
+        inputs = super()._prepare_inputs(generation_batch)
+        if self._sampled is None or not (self._regroups and self.model.training):
+            return inputs
+        count, per_step = self.args.steps_per_generation, self.args.gradient_accumulation_steps
+        start = self._step - self._step % (count * self.num_iterations)
+        steps = [tuple((start + x * count + i) // per_step for x in range(self.num_iterations)) for i in range(count)]
+        rows = [batch[_ROW].tolist() for batch in self._buffered_inputs]
+        self._buffered_inputs: list[dict[str, Any]] = regrouped(self._sampled, rows, steps)
+        return self._buffered_inputs[self._step % count]
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> tuple[Tensor, Tensor | None, None]:
+        images, completions = options.get("images"), input_ids[:, -logits_to_keep:]
+        # A tool's images lie within the completions.
+        if not self.shares_prefix or (images and (completions == self.model.config.image_token_id).any()):
+            arguments = model, input_ids, attention_mask, logits_to_keep, batch_size
+            return super()._get_per_token_logps_and_entropies(*arguments, **options)
+        labels, outputs = completions.masked_fill(attention_mask[:, -logits_to_keep:] == 0, -100), []
+        for start in range(0, len(input_ids), size := batch_size or len(input_ids)):
+            own = slice(start, start + size)
+            states = self._prompts.replayer(input_ids[own], attention_mask[own], logits_to_keep, images and images[own])
+            with self.accelerator.autocast():
+                outputs.append(model(input_ids=input_ids[own], labels=labels[own], fused_lm_head=True, replayed=states))
+        entropies = torch.cat([x.entropy for x in outputs]) if options.get("compute_entropy") else None
+        return torch.cat([x.log_probs for x in outputs]), entropies, None
 
     def _with_our_head(self, their_forward: Callable[..., Any], kind: type[nn.Module]) -> Callable[..., Any]:
         """TRL asks for log-probs inside the model's forward, where DDP's and FSDP's hooks fire."""
@@ -63,8 +142,11 @@ class GRPOTrainer(trl.GRPOTrainer):
         def forward(model: Any, *args: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
             if not fused_lm_head:
                 return their_forward(*args, **inputs)
-            token_ids = inputs.pop("labels")[:, 1:]
-            hidden = model.base_model(*args, **inputs | {"use_cache": False}).last_hidden_state[:, :-1]
+            if "replayed" in inputs:
+                token_ids, hidden = inputs["labels"], inputs["replayed"](model)
+            else:
+                token_ids = inputs.pop("labels")[:, 1:]
+                hidden = model.base_model(*args, **inputs | {"use_cache": False}).last_hidden_state[:, :-1]
             head = model.get_output_embeddings()
             softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
             shared = {"weight": head.weight, "bias": head.bias, "temperature": self.temperature, "softcap": softcap}
@@ -86,7 +168,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             inputs = inputs | {"advantages": inputs["advantages"][:, : inputs["completion_ids"].shape[1]]}
         if not (self.fuses_loss and self.model.training):
             return super()._compute_loss(model, inputs)
-        self._loss_arguments = fused_arguments(self, inputs)
+        self._loss_arguments = trl_options.fused_arguments(self, inputs)
         try:
             # On detached log-probs, TRL's loss costs next to nothing and logs all its metrics.
             value = super()._compute_loss(model, inputs)
@@ -110,7 +192,9 @@ class GRPOTrainer(trl.GRPOTrainer):
         return self._rewards
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
-        batch = super()._generate_and_score_completions(inputs)
+        self._prompts.clear()
+        batch = self._sampled = super()._generate_and_score_completions(inputs)
+        batch[_ROW] = torch.arange(len(batch["advantages"]))
         if self._boxes is not None:
             totals = (self._rewards * self.reward_weights.to(self._rewards.device)).nansum(dim=1)
             rewards = torch.where(self._rewards.isnan().all(dim=1), torch.nan, totals).tolist()

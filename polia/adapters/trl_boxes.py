@@ -15,14 +15,16 @@ from transformers.image_utils import load_image
 
 from ..data.boxes import fit_to_image
 from ..data.images import Size
-from ..data.rows import Row, parse_row
+from ..data.parsing import parse_row
+from ..data.rows import Row
 from ..errors import PoliaError
-from ..method.advantages import AdvantageSettings, compute_advantages
-from ..models.families import BoxFrame
+from ..method.advantages import compute_advantages
+from ..method.options import AdvantageSettings
 from ..models.prompts import Prompt, PromptSettings, frame_size
 from ..models.vocabulary import Vocabulary
 from ..rollout.reading import read_written
 from ..segments import Segment
+from ..settings.options import BoxFrame
 
 _LOGGED = ("boxes", "matched_boxes", "object_groups", "intrinsic_advantage")
 

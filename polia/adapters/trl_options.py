@@ -8,6 +8,8 @@ from torch import nn
 from polia_kernels import Aggregation, PolicyObjective
 
 from ..errors import PoliaError
+from ..models.families import can_pack
+from ..rollout.interface import Sampling
 
 _AGGREGATIONS: dict[str, Aggregation] = {
     "grpo": "sequence_mean",
@@ -20,6 +22,13 @@ _LOGIT_SETTINGS = (
     *("logit_scale", "logits_scaling", "output_multiplier", "lm_head_multiplier"),
     *("logits_mup_width_multiplier", "unpadded_vocab_size"),
 )
+# Settings of `generate`: those that the decoder follows or that change no token, and the values that turn others off.
+_FOLLOWED = (
+    *("max_new_tokens", "max_length", "temperature", "top_p", "suppress_tokens", "eos_token_id", "pad_token_id"),
+    *("bos_token_id", "cache_implementation", "use_cache", "transformers_version", "_from_model_config"),
+    *("output_attentions", "output_hidden_states"),
+)
+_NEUTRAL = {"do_sample": (True,), "top_k": (0,), "min_p": (0,), "repetition_penalty": (1,), "num_beams": (1,)}
 
 
 def _first(obstacles: dict[str, Any]) -> str | None:
@@ -39,6 +48,50 @@ def head_obstacle(trainer: Any, model: Any) -> str | None:
         **{name: getattr(text, name, None) not in (None, 1) for name in _LOGIT_SETTINGS},
     }
     return _first(obstacles)
+
+
+def prefix_obstacle(trainer: Any, model: Any) -> str | None:
+    """Something that keeps a group from sharing its prompt at all."""
+    adapters = getattr(trainer.accelerator.unwrap_model(trainer.model), "peft_config", {}).values()
+    obstacles = {
+        f"the model type {model.config.model_type}": not can_pack(model.config),
+        "attention_dropout": getattr(model.config.get_text_config(), "attention_dropout", 0),
+        "prompt tuning": any(adapter.is_prompt_learning for adapter in adapters),
+    }
+    return _first(obstacles)
+
+
+def regrouping_obstacle(args: Any) -> str | None:
+    """Something whose gradient depends on which rollouts share a micro-batch."""
+    obstacles = {
+        "loss_type bnpo": args.loss_type == "bnpo",
+        "top_entropy_quantile": args.top_entropy_quantile < 1,
+        "entropy_coef": args.entropy_coef or args.use_adaptive_entropy,
+    }
+    return _first(obstacles)
+
+
+def sampling_obstacle(trainer: Any, model: Any) -> str | None:
+    """Something that polia's decoder lacks."""
+    obstacles = {
+        "vLLM": trainer.use_vllm,
+        "rollout_func": trainer.rollout_func,
+        "use_transformers_continuous_batching": trainer.use_transformers_continuous_batching,
+        "FSDP": trainer.is_fsdp_enabled,
+    }
+    if not any(obstacles.values()):
+        given = model.generation_config.to_diff_dict() | trainer.generation_kwargs
+        harmless = _NEUTRAL | {"min_new_tokens": (0, given["max_new_tokens"])}
+        obstacles = {x: given[x] not in (None, *harmless.get(x, ())) for x in given if x not in _FOLLOWED}
+    return _first(obstacles)
+
+
+def sampling_of(trainer: Any) -> Sampling:
+    given = trainer.generation_kwargs
+    ends = given["eos_token_id"] if isinstance(given["eos_token_id"], list) else [given["eos_token_id"]]
+    excluded = [*(given.get("suppress_tokens") or ()), *(ends if given.get("min_new_tokens") else ())]
+    limits = given["max_new_tokens"], given["temperature"], frozenset(trainer.eos_token_ids), tuple(excluded)
+    return Sampling(trainer.num_generations, *limits, top_p=given["top_p"] or 1.0)
 
 
 def loss_obstacle(trainer: Any) -> str | None:

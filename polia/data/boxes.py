@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..errors import PoliaError
+from .cells import stated_size
 from .images import Size
-from .rows import Box, Row, all_boxes, box_text, is_proper, stated_size
+from .rows import Box, Row, all_boxes, box_text, is_proper
 
 FORMATS = {
     "xyxy": "[x_min, y_min, x_max, y_max]",

@@ -9,7 +9,8 @@ from typing import Any
 from PIL import Image
 
 from ..errors import PoliaError
-from .rows import BOX_FIELDS, IMAGE_FIELDS, Row
+from .layouts import LAYOUTS, field_name, is_null
+from .rows import Row
 
 _MAX_DEPTH = 3
 _MAX_ITEMS = 8  # of a list; the rest are taken to be alike
@@ -27,6 +28,11 @@ _BOXES = re.compile(r".*box.*|(roi|rect|region|coord|coordinate)s?")
 _PRINTED_BOXES = re.compile(r"[{ ]'\w{0,20}box\w{0,20}': \D{0,12}\d")  # in a dict as pandas writes it to a table
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
 _ANSWERS = re.compile(r"((gt|correct|final|true|reference)_?)?answers?|solution|ground_?truth|gt")
+# Images and boxes are optional, so a misnamed column would otherwise train on less than the file holds.
+_ALIKE = {
+    "images": re.compile(r"(image|img|photo|picture)s?_?(path|file|name|filename|url)?s?|file_?name", re.I),
+    "boxes": re.compile(r"(gt_?|true_?)?(b|bounding_?)?box(e?s)?(_2d)?", re.I),
+}
 _WORD = re.compile(r"\w+")
 
 
@@ -34,6 +40,28 @@ def unread_columns(row: Row) -> Iterator[str]:
     for name, value in row.extra.items():
         if name not in _READ_ELSEWHERE and not (name in _READ_INSIDE and _READ_INSIDE[name] in str(value)):
             yield str(name)
+
+
+def refuse_misnamed(record: Mapping[str, Any], found: Collection[str], named: Collection[str]) -> None:
+    for name in (str(name) for name in record if not is_null(record[name])):
+        if "answer" not in named and field_name(name) == "answer":
+            raise _misnamed(name, "answer")
+        for field, alike in _ALIKE.items():
+            if field not in found and alike.fullmatch(name.strip()) and not any(x in named for x in LAYOUTS[field]):
+                raise _misnamed(name, LAYOUTS[field][0])
+
+
+def _misnamed(column: str, field: str) -> PoliaError:
+    return PoliaError(
+        f"found '{column}' but no '{field}'; read it with --columns {field}={column}, "
+        f"or set '{field}' to null to go without"
+    )
+
+
+def is_spelled_out(choices: Any, question: str, answers: Collection[str]) -> bool:
+    """The answer must be among the question's words too, or it is a letter or an index that the model never sees."""
+    words = set(_WORD.findall(_text(choices)))
+    return not words or words.union(_WORD.findall(" ".join(answers).lower())) <= set(_WORD.findall(question.lower()))
 
 
 def refuse_lost_content(row: Row, named: Collection[str]) -> None:
@@ -50,8 +78,8 @@ def refuse_lost_content(row: Row, named: Collection[str]) -> None:
             )
         if (placeholder[2] or "").isdigit() and int(placeholder[2][:9]) > len(row.images):
             raise PoliaError(f"the question has {placeholder[0]}, but the row has fewer images; list all in 'images'")
-    lacks_image = not row.images and not any(name in named for name in IMAGE_FIELDS)
-    lacks_boxes = not row.boxes and not any(name in named for name in BOX_FIELDS)
+    lacks_image = not row.images and not any(name in named for name in LAYOUTS["images"])
+    lacks_boxes = not row.boxes and not any(name in named for name in LAYOUTS["boxes"])
     lacks_answer = row.answer is None and "answer" not in named
     if not (lacks_image or lacks_boxes or lacks_answer):
         return
@@ -65,22 +93,22 @@ def refuse_lost_content(row: Row, named: Collection[str]) -> None:
             field = "answer"
         else:
             continue
-        raise PoliaError(f"found '{path}' but no '{field}'; give it as '{field}', or set that to null to go without")
+        raise _misnamed(path, field)
 
 
 def _refuse_part_of_prompt(row: Row, column: str, value: Any) -> None:
     name = _plain(column)
-    if (_CHOICES.fullmatch(name) or _LETTER.fullmatch(column)) and (words := set(_WORD.findall(_text(value)))):
-        # The answer must be among the question's words too, or it is a letter or an index that the model never sees.
-        if not words.union(_WORD.findall((row.answer or "").lower())) <= set(_WORD.findall(row.question.lower())):
+    if _CHOICES.fullmatch(name) or _LETTER.fullmatch(column):
+        if not is_spelled_out(value, row.question, row.answers):
             raise PoliaError(
-                f"the model would not see '{column}'; write the options into 'question' as 'A. ...', one per line, "
-                "with a letter as 'answer', or rename the column"
+                f"the model would not see '{column}'; list the options in 'choices', name such a list with "
+                "--columns choices=NAME, or rename the column"
             )
     elif (_SYSTEM.fullmatch(name) and str(value).strip()) or _opens_with_system_turn(value):
+        field = "system" if _SYSTEM.fullmatch(name) else "question"
         raise PoliaError(
             f"the model would not see the system prompt in '{column}'; "
-            "move it to --instruction or into 'question', and drop or rename the column"
+            f"read it with --columns {field}={column}, or rename the column"
         )
     elif _NUMBERED_IMAGE.fullmatch(name) and _is_media(value):
         raise PoliaError(f"the model would not see '{column}'; list all of a row's images in 'images'")

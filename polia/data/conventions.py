@@ -11,8 +11,9 @@ from itertools import product
 
 from ..errors import PoliaError
 from .boxes import FORMATS, SCALES, BoxConvention
+from .cells import stated_size
 from .images import ImageSource, Size
-from .rows import Box, all_boxes, stated_size
+from .rows import Box, all_boxes
 from .table import Table
 
 _CHECKED_ROWS, _OTHER_ROWS = 500, 200  # the most that are looked at; the others' images must first be opened

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import PoliaError
-from .rows import CROP_FIELDS, IMAGE_FIELDS, field_name
+from .layouts import IMAGE_FIELDS, LAYOUTS, Columns, columns_of, field_name
 
 _DELIMITERS = ",;\t|"
 _MAX_HEADER_ROW = 20
@@ -30,10 +30,11 @@ _END_OF_PATH = re.compile(r"(\.(?:avif|bmp|gif|jpe?g|png|tiff?|webp)) *+(?:[,;|\
 class DelimitedRecords:
     """The rows below the header. A fault in one is raised when it is read, so that it can be skipped."""
 
-    def __init__(self, path: Path, text: str) -> None:
+    def __init__(self, path: Path, text: str, columns: Columns) -> None:
         # The default refuses a cell of more than 131,072 characters.
         csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-        self._delimiter, header_row, header = _find_header(path, text)
+        self._delimiter, header_row, header = _find_header(path, text, columns_of("question", columns))
+        self._fields = {name: field for field in LAYOUTS for name in columns_of(field, columns)}
         self._names = ["" if _PANDAS_UNNAMED.fullmatch(cell) else field_name(cell) for cell in header]
         for name, count in Counter(filter(None, self._names)).items():
             if count > 1:
@@ -70,23 +71,27 @@ class DelimitedRecords:
         return _place(*self._rows[index][:2])
 
     def _value(self, name: str, cell: str) -> Any:
-        if name in ("question", "answer") and _FAILED_FORMULA.fullmatch(cell):
+        field = self._fields.get(name)
+        if field in ("question", "answer") and _FAILED_FORMULA.fullmatch(cell):
             raise PoliaError(f"'{name}' is {cell}, the mark of a spreadsheet formula that failed")
         # Spreadsheets divide cells by semicolons in the countries that write a decimal comma.
-        if name == "answer" and self._delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell):
+        if field == "answer" and self._delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell):
             raise PoliaError(
                 f"the answer {cell:.60} is ambiguous in a file with semicolons; write a decimal as 2.5, "
                 "a thousand as 1000 and a list as 2, 5"
             )
-        if name == "answer" and (number := _PRINTED_EXPONENT.fullmatch(cell)):
+        if field == "answer" and (number := _PRINTED_EXPONENT.fullmatch(cell)):
             if number[1] == "E" and int(number[2]) >= 11:
                 raise PoliaError(f"the answer {cell:.60} looks like a long number that Excel rounded; write it in full")
             return float(cell)  # pandas writes 0.00001 as 1e-05, which no model would answer
-        return _read_paths(cell) if name in IMAGE_FIELDS + CROP_FIELDS else cell
+        return _read_paths(cell) if field in IMAGE_FIELDS else cell
 
 
-def _read_paths(text: str) -> list[Any]:
+def _read_paths(text: str) -> Any:
     """From JSON, a list as Python or NumPy prints it, or `a.png; b.png`."""
+    if text.startswith(('[{"', '{"')):  # objects that name their file, as verl's do
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
     if not _QUOTED_LIST.fullmatch(text):
         return [path for path in _END_OF_PATH.sub("\\1\0", text).split("\0") if path]
     if "\\" not in text:
@@ -98,19 +103,22 @@ def _read_paths(text: str) -> list[Any]:
         raise PoliaError(f"the list of images {text:.60} has a stray backslash; write paths with /") from None
 
 
-def _find_header(path: Path, text: str) -> tuple[str, int, tuple[str, ...]]:
-    """The delimiter, number and cells of the first row that names the `question` column. Titles may stand above."""
+def _find_header(path: Path, text: str, questions: tuple[str, ...]) -> tuple[str, int, tuple[str, ...]]:
+    """The delimiter, number and cells of the first row that names a column of `questions`. Titles may stand above."""
     found = []
     for delimiter in "\t" * (path.suffix.lower() == ".tsv") + _DELIMITERS:
         with suppress(PoliaError):  # under a wrong delimiter, quotes seem misplaced
             for row, _, cells in islice(_split(path, text, delimiter), _MAX_HEADER_ROW):
-                if "question" in map(field_name, cells):
-                    found.append((delimiter, row, cells))
-                    break
+                if ranks := [questions.index(name) for name in map(field_name, cells) if name in questions]:
+                    found.append((min(ranks), delimiter, row, cells))
     if not found:
         first = text.lstrip().partition("\n")[0]
-        raise PoliaError(f"{path} has no header that names a 'question' column; its first line is {first!r:.80}")
-    return min(found, key=lambda header: header[1])
+        raise PoliaError(
+            f"{path} has no header that names a '{questions[0]}' column; its first line is {first!r:.80}. "
+            "--columns question=NAME reads another"
+        )
+    # By name first, since a title such as "Problem" may stand above the header.
+    return min(found, key=lambda header: (header[0], header[2]))[1:]
 
 
 def _repeats(header: tuple[str, ...], cells: tuple[str, ...]) -> bool:

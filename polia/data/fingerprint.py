@@ -24,4 +24,4 @@ def file_digest(image: Path) -> str:
 def row_fingerprint(row: Row, digest_file: Callable[[Path], str] = file_digest) -> tuple[str, str]:
     """Of what the model is asked, and of what that is about: the first image, or with none, the question."""
     images = [digest_file(image) if isinstance(image, Path) else image_digest(image) for image in row.images]
-    return digest([row.question, images]), digest(images[:1] or row.question)
+    return digest([row.turns or row.question, images]), digest(images[:1] or row.question)

@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from ..errors import PoliaError
 
 MAX_IMAGE_PIXELS = 89_000_000  # just under where Pillow warns; MME-RealWorld has images of 86 million
+IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 
 ImageSource = Path | bytes | Image.Image
 Size = tuple[int, int]  # width, height

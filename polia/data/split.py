@@ -29,6 +29,13 @@ def hold_out(fingerprints: Sequence[tuple[str, str] | None], share: float) -> tu
     return sorted(order[:MAX_EVALUATED_ROWS]), sorted(order[MAX_EVALUATED_ROWS:])
 
 
+def outside_range(fingerprints: Sequence[tuple[str, str] | None], low: float, high: float) -> list[int]:
+    """The rows whose image lies in another part of the data. It reads the hash from the other end than `hold_out`."""
+    return [
+        index for index, own in enumerate(fingerprints) if own and not low <= int(own[1], 16) / 16 ** len(own[1]) < high
+    ]
+
+
 def hold_out_by_order(rows: Iterable[tuple[int, Row]], share: float) -> list[int]:
     """The split of a run that did not store it, which went by the images' paths and order."""
     subjects = {index: _subject(row) for index, row in rows}

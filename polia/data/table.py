@@ -1,15 +1,17 @@
 """One source's records, and what turns each into a row."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from ..errors import PoliaError
 from .boxes import BoxConvention, fit_to_image
-from .columns import refuse_lost_content
+from .detection import DetectionRecords
 from .images import Size, checked_size
-from .rows import Row, parse_as_written
+from .layouts import Columns
+from .parsing import parse_as_written
+from .rows import Row
 
 
 class Records(Protocol):
@@ -23,15 +25,16 @@ class Table:
     records: Records
     image_root: Path
     convention: BoxConvention
+    columns: Columns
     used_columns: frozenset[str]
     # Of the first image of each row with boxes, so that reading the row again opens no image.
     sizes: dict[int, Size] = field(default_factory=dict)
 
     def as_written(self, number: int, unread: Collection[str]) -> Row:
         """The row with its boxes in the source's convention, unchecked."""
-        record = self.records[number]
-        row = parse_as_written(record, self.image_root, unread)
-        refuse_lost_content(row, {*record, *unread})
+        row = parse_as_written(self.records[number], self.image_root, unread, self.columns)
+        if isinstance(self.records, DetectionRecords):
+            row = replace(row, scene=self.records.scene(number))
         if row.answer_box and not row.images:
             raise PoliaError("the answer is a box, but the row has no image; give any other list as text")
         return row

@@ -1,19 +1,14 @@
-"""What the demos share: their options, their settings, and what they print and save at the end."""
+"""What the demos share: their settings, and what they print and save at the end."""
 
-import argparse
 import shlex
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from transformers.utils import logging as transformers_logging
 
 from ..files import write_lines
 from ..method.warmup import WarmupConfig
 from ..report.command import find_runs
 from ..report.page import try_report
-from ..run_folder import refuse_used_folder
 
 HELD_OUT_SCENES = 300
 
@@ -41,33 +36,6 @@ def warmup_config(folder: Path, seed: int, learning_rate: float) -> WarmupConfig
         warmup_steps=20,
         eval_strategy="no",
     )
-
-
-def demo_options(
-    program: str, description: str | None, arguments: Sequence[str], warmup_steps: int, steps: int
-) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog=f"{program} demo", description=description)
-    parser.add_argument("--seed", type=_at_least(0), default=0)
-    parser.add_argument("--output_dir", type=Path, help="by default a new folder under runs/")
-    parser.add_argument("--warmup_steps", type=_at_least(1), default=warmup_steps)
-    parser.add_argument("--steps", type=_at_least(1), default=steps, help="after the warm start")
-    options = parser.parse_args(arguments)
-    if options.output_dir is None:
-        Path("runs").mkdir(exist_ok=True)
-        options.output_dir = Path(tempfile.mkdtemp(prefix="demo-", dir="runs"))
-    for folder in (options.output_dir, options.output_dir / program):
-        refuse_used_folder(folder)
-    transformers_logging.disable_progress_bar()
-    return options
-
-
-def _at_least(lowest: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if int(text) < lowest:
-            raise argparse.ArgumentTypeError(f"must be {lowest} or more")
-        return int(text)
-
-    return count
 
 
 def show_results(

@@ -1,17 +1,18 @@
 """`polia demo`: a warm start on rough demonstrations, then POLIA, with a held-out score after each."""
 
-from collections.abc import Sequence
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.utils.logging import disable_progress_bar
 
 from ..method.config import PoliaConfig
 from ..method.polia import PoliaTrainer
 from ..method.warmup import WarmupTrainer
-from .harness import HELD_OUT_SCENES, demo_options, run_settings, save_held_out, show_results, warmup_config
+from .harness import HELD_OUT_SCENES, run_settings, save_held_out, show_results, warmup_config
 from .model import make_model
-from .scenes import COLOURS, SIDE, STEP, loosen, make_rows
+from .scenes import COLOURS, SIDE, STEP, loosen, make_rows, with_stray_boxes
 
 WARMUP_STEPS = 1100
 POLIA_STEPS = 300
@@ -29,13 +30,14 @@ def _held_out(seed: int) -> list[dict[str, Any]]:
     return make_rows(HELD_OUT_SCENES, f"held out {seed}")
 
 
-def warm_up(folder: Path, seed: int, steps: int = WARMUP_STEPS) -> dict[str, float]:
+def warm_up(folder: Path, seed: int, steps: int = WARMUP_STEPS, stray_share: float = 0) -> dict[str, float]:
     """Saves a warmed-up model into `folder`, and returns its held-out metrics."""
     torch.manual_seed(seed)
     model, processor = make_model(_WORDS)
     # At twice this rate, some seeds never learn which shape has the colour that is asked for.
     config = warmup_config(folder, seed, learning_rate=1e-3)
     rows = loosen(make_rows(steps * config.per_device_train_batch_size, f"warm-up {seed}"), f"loosen {seed}")
+    rows = with_stray_boxes(rows, stray_share, f"stray {seed}") if stray_share else rows
     trainer = WarmupTrainer(model, config, rows, _held_out(seed), processing_class=processor)
     trainer.train()
     return trainer.evaluate()
@@ -51,12 +53,12 @@ def reinforce(start: Path, folder: Path, seed: int, steps: int = POLIA_STEPS, **
     return trainer.evaluate()
 
 
-def main(arguments: Sequence[str]) -> None:
-    options = demo_options("polia", __doc__, arguments, WARMUP_STEPS, POLIA_STEPS)
+def run(options: Namespace) -> None:
+    disable_progress_bar()
     folder = options.output_dir
     print("1/2 Warm start: the format, from demonstrations with loose boxes and guessed answers.", flush=True)
-    before = warm_up(folder / "warmup", options.seed, options.warmup_steps)
+    before = warm_up(folder / "warmup", options.seed, options.warmup_steps or WARMUP_STEPS)
     print("2/2 POLIA: rewards for right answers, and an advantage for each box.", flush=True)
-    after = reinforce(folder / "warmup", folder / "polia", options.seed, options.steps)
+    after = reinforce(folder / "warmup", folder / "polia", options.seed, options.steps or POLIA_STEPS)
     show_results("POLIA", before, after, folder, {"accuracy": "eval_accuracy", "IoU": "eval_iou"})
     save_held_out(_held_out(options.seed), folder, folder / "polia")

@@ -25,6 +25,17 @@ def loosen(rows: list[dict[str, Any]], seed: str) -> list[dict[str, Any]]:
     return [_demonstration(row, rng) for row in rows]
 
 
+def with_stray_boxes(rows: list[dict[str, Any]], share: float, seed: str) -> list[dict[str, Any]]:
+    """This `share` of the rows get one or two more boxes, each around any quarter's place."""
+    rng = random.Random(seed)
+
+    def strays() -> list[Box]:
+        count = rng.randint(1, 2) * (rng.random() < share)
+        return [_loose(_place(rng.randrange(4), rng), rng) for _ in range(count)]
+
+    return [row | {"boxes": row["boxes"] + strays()} for row in rows]
+
+
 def _demonstration(row: dict[str, Any], rng: random.Random) -> dict[str, Any]:
     guess = rng.choice(("yes", "no") if row["answer"] in ("yes", "no") else ("1", "2", "3"))
     return row | {"answer": guess, "boxes": [_loose(box, rng) for box in row["boxes"]]}
@@ -66,9 +77,13 @@ def _draw(colours: list[str], cells: list[int], rng: random.Random) -> tuple[Ima
     canvas = ImageDraw.Draw(image)
     boxes = []
     for colour, cell in zip(colours, cells, strict=True):
-        width, height = rng.choices(_SIZES, k=2)
-        x = cell % 2 * _CELL + rng.randrange(STEP, _CELL - width, 2 * STEP)
-        y = cell // 2 * _CELL + rng.randrange(STEP, _CELL - height, 2 * STEP)
-        canvas.rectangle((x, y, x + width - 1, y + height - 1), fill=COLOURS[colour])
-        boxes.append([x, y, x + width, y + height])
+        boxes.append(box := _place(cell, rng))
+        canvas.rectangle((box[0], box[1], box[2] - 1, box[3] - 1), fill=COLOURS[colour])
     return image, boxes
+
+
+def _place(cell: int, rng: random.Random) -> Box:
+    width, height = rng.choices(_SIZES, k=2)
+    x = cell % 2 * _CELL + rng.randrange(STEP, _CELL - width, 2 * STEP)
+    y = cell // 2 * _CELL + rng.randrange(STEP, _CELL - height, 2 * STEP)
+    return [x, y, x + width, y + height]

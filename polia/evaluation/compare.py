@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import PoliaError
+from ..terminal import printable, table
 from . import results
+from .baselines import baseline_notes
 from .intervals import mean_difference
 from .journal import Record, write_lines
 
@@ -53,7 +55,7 @@ def _table(name: str, pairs: Sequence[Pair]) -> str:
             moved = (f"{sum(sign * change > 0 for change in changes):,}" for sign in (1, -1))
             interval = f"{100 * mean:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
             lines.append([f"  {heading}", f"{rows:,}", *means, interval, *moved])
-    return results.table(lines)
+    return table(lines)
 
 
 def _compare(name: str, folders: Sequence[Path]) -> tuple[list[Record], bool]:
@@ -63,11 +65,15 @@ def _compare(name: str, folders: Sequence[Path]) -> tuple[list[Record], bool]:
         print(f"{name}: the two have no row in common.\n")
         return [], False
     print(_table(name, pairs))
+    for side, own in (("First", first_results), ("Second", second_results)):
+        print("".join(f"{side}: {note}\n" for note in baseline_notes(own)), end="")
     if len(pairs) < max(len(first), len(second)):
         only_first, only_second = len(first) - len(pairs), len(second) - len(pairs)
         print(f"Left out: {only_first:,} rows only in the first, {only_second:,} in the second.")
     settings = [side["settings"] | {"judge_model": side.get("judge_model")} for side in (first_results, second_results)]
-    if differing := [setting for setting, value in settings[0].items() if settings[1].get(setting) != value]:
+    if differing := [
+        setting for setting in settings[0] | settings[1] if settings[0].get(setting) != settings[1].get(setting)
+    ]:
         print(f"The two differ in {', '.join(differing)}.")
     changed = [pair for pair in pairs if any(_change(pair, metric) for metric in results.METRICS)]
     # Rows that got worse come first: they are the ones to read.
@@ -76,8 +82,8 @@ def _compare(name: str, folders: Sequence[Path]) -> tuple[list[Record], bool]:
     for before, after in flipped[:_SHOWN_ROWS]:
         texts = before["question"], before.get("reference"), before.get("answer"), after.get("answer")
         verdict = "now right" if after["accuracy"] else "now wrong"
-        place = results.printable(str(after.get("source")).rpartition(", ")[2])
-        question, reference, old, new = (results.printable(text or "(none)") for text in texts)
+        place = printable(str(after.get("source")).rpartition(", ")[2])
+        question, reference, old, new = (printable(text or "(none)") for text in texts)
         print(f"  {verdict}, {place}: {question} [{reference}] {old} -> {new}")
     if len(flipped) > _SHOWN_ROWS:
         print(f"  and {len(flipped) - _SHOWN_ROWS:,} more; --changes FILE saves them all")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ from transformers import PreTrainedConfig
 
 from ..memory import out_of_memory_advice
 from ..models import loading
-from ..models.prompts import Prompt, PromptEncoder
+from ..models.prompts import VZERO_PROMPT, Prompt, PromptEncoder, PromptSettings
 from ..replay.vision_cache import attach_vision_cache
 from ..rollout.reading import Rollout
 from ..rollout.sampler import Sampler, default_batch_size
-from .config import DecodingConfig
+from .config import AnswerConfig
 from .predictions import describe_output, describe_truth, score
+from .results import BOX_METRICS, box_outcomes
 
 # An image token takes about 24 kB of fp32 pixels, so this is about 3 GB.
 _MAX_BATCH_TOKENS = 131_072
@@ -33,11 +35,13 @@ class Evaluator:
                 yield from (rollout for (rollout,) in self.sampler.sample(prompts))
 
     def metrics(self, rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
-        """Per rollout. Accuracy counts rows that have an answer, and IoU rows that have boxes."""
+        """Per rollout, or per box. Accuracy counts rows that have an answer, and IoU rows that have boxes."""
         thinking = bool(self.sampler.encoder.opening)
         scored = [score(describe_truth(x.prompt.row), describe_output(x), thinking=thinking) for x in rollouts]
         names = {"accuracy": "accuracy", "iou": "iou", "completion_length": "tokens", "truncated_share": "truncated"}
-        return {name: [record[key] for record in scored if key in record] for name, key in names.items()}
+        metrics = {name: [record[key] for record in scored if key in record] for name, key in names.items()}
+        outcomes = list(map(box_outcomes, scored))
+        return metrics | {name: [x for own in outcomes for x in own[name]] for name in BOX_METRICS}
 
 
 def _encoded(rows: Sequence[Any], encode: Callable[[Any], Prompt | None]) -> Iterator[list[Prompt]]:
@@ -60,7 +64,7 @@ def _encoded(rows: Sequence[Any], encode: Callable[[Any], Prompt | None]) -> Ite
 class SavedModelEvaluator(Evaluator):
     """The weights load when the first row is asked, so a finished job is quick. `close` frees the engine's memory."""
 
-    def __init__(self, name: str | Path, config: PreTrainedConfig, encoder: PromptEncoder, job: DecodingConfig) -> None:
+    def __init__(self, name: str | Path, config: PreTrainedConfig, encoder: PromptEncoder, job: AnswerConfig) -> None:
         self._name, self._job, self._loaded = name, job, False
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._bits = loading.planned_bits(name, config, job.bits)
@@ -83,3 +87,14 @@ class SavedModelEvaluator(Evaluator):
     def close(self) -> None:
         if self._loaded:
             self.sampler.sleep()
+
+
+def encoder_as_trained(
+    model: str | Path, model_config: Any, processor: Any, config: AnswerConfig, prompt: str | None = None
+) -> PromptEncoder:
+    method = prompt or ("vzero" if loading.trained_with_vzero(model, model_config) else "polia")
+    if prompt:  # it outranks what the model has saved, so that two models can be asked alike
+        model_config.polia = {"box_frame": getattr(model_config, "polia", {}).get("box_frame")}
+    # With no true boxes to compare with, any frame will do.
+    defaults = replace(VZERO_PROMPT if method == "vzero" else PromptSettings(), box_frame="pixels")
+    return PromptEncoder(processor, model_config, config.prompt_settings, defaults)

@@ -10,9 +10,11 @@ from ..data.fingerprint import digest, row_fingerprint
 from ..data.rows import Row
 from ..errors import PoliaError
 from ..rollout.reading import Rollout
-from ..scoring.answers import final_answer, same_answer
+from ..scoring.answers import final_answer
 from ..scoring.boxes import answer_iou, union_iou
 from ..scoring.judge import Judge
+from ..scoring.matching import USUAL_IOU, match_boxes
+from .baselines import is_right
 from .journal import Journal, Record
 from .results import FORMAT
 
@@ -21,12 +23,12 @@ logger = logging.getLogger(__name__)
 OUTPUT_FIELDS = {"id": str, "output": str, "tokens": int, "truncated": bool, "boxes": list}
 _JUDGE_FIELDS = {"case": str, "score": int | float}
 _CASES_PER_SAVE = 256
-_LEAST_RIGHT_IOU = 0.5
 
 
 def describe_truth(row: Row) -> Record:
-    boxes = {"true_boxes": row.boxes, "answer_box": row.answer_box}
-    return {"question": row.question, "reference": row.answer} | {name: own for name, own in boxes.items() if own}
+    more = {"true_boxes": row.boxes, "answer_box": row.answer_box, "other_references": row.other_answers}
+    more_known = {name: own for name, own in (more | {"nothing_to_box": row.nothing_to_box}).items() if own}
+    return {"question": row.question, "reference": row.answer} | more_known
 
 
 def describe_row(row: Row, source: str, extra_columns: Sequence[str]) -> Record:
@@ -51,13 +53,14 @@ def score(row: Record, output: Record, *, thinking: bool) -> Record:
         if "scale" not in output:
             raise PoliaError("these outputs are too old to score answers that are boxes; choose another output_dir")
         prediction["answer_iou"] = answer_iou(answer, row["answer_box"], output["scale"])
-        prediction["accuracy"] = float(prediction["answer_iou"] >= _LEAST_RIGHT_IOU)
+        prediction["accuracy"] = float(prediction["answer_iou"] >= USUAL_IOU)
     elif row["reference"] is not None:
-        decimals = None if row.get("decimals") is None else int(row["decimals"])
-        right = answer is not None and same_answer(answer, row["reference"], row["question"], decimals=decimals)
-        prediction["accuracy"] = float(right)
+        prediction["accuracy"] = float(is_right(answer, row))
+    prediction["boxes"] = output["boxes"]
     if "true_boxes" in row:
-        prediction |= {"boxes": output["boxes"], "iou": union_iou(output["boxes"], row["true_boxes"])}
+        prediction["iou"] = union_iou(output["boxes"], row["true_boxes"])
+    if "true_boxes" in row or "nothing_to_box" in row:
+        prediction["matches"] = len(match_boxes(output["boxes"], row.get("true_boxes", ())))
     return prediction
 
 
@@ -66,7 +69,9 @@ def add_judge_scores(predictions: Sequence[Record], judge: Judge, folder: Path) 
     journal = Journal(folder / f"judge-{judge.identity}.jsonl", {"format": FORMAT, "job": "judge"}, _JUDGE_FIELDS)
     known = {record["case"]: record["score"] for record in journal.records}
     answerable = [record for record in predictions if record["reference"] and "answer_box" not in record]
-    cases = [(record["question"], record["reference"], record["answer"]) for record in answerable]
+    cases = [
+        (x["question"], " or ".join([x["reference"], *x.get("other_references", ())]), x["answer"]) for x in answerable
+    ]
     waiting = list(dict.fromkeys(case for case in cases if digest(case) not in known))
     with tqdm(desc="Judging", total=len(waiting), leave=False, delay=1) as bar:
         for start in range(0, len(waiting), _CASES_PER_SAVE):

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
@@ -17,13 +17,15 @@ from ..data.sources import Rows, RowSource, load_rows
 from ..errors import PoliaError
 from ..files import sole_writer
 from ..models import loading
-from ..models.prompts import VZERO_PROMPT, PromptEncoder, PromptSettings
+from ..models.prompts import PromptEncoder
 from ..scoring.judge import Judge
 from . import results
+from .baselines import baselines
 from .benchmark_rows import load_benchmark
 from .benchmarks import BENCHMARKS, Benchmark
 from .config import EvalConfig
-from .evaluator import Evaluator, SavedModelEvaluator
+from .evaluator import Evaluator, SavedModelEvaluator, encoder_as_trained
+from .examples import drawn_examples
 from .journal import PROGRESS_FILE, Journal, Record
 from .predictions import OUTPUT_FIELDS, add_judge_scores, describe_output, describe_row, score
 
@@ -82,7 +84,8 @@ def evaluate_sets(
     if not (folder / PROGRESS_FILE).exists() and any(not path.name.startswith(".") for path in folder.glob("*")):
         raise PoliaError(f"{folder} already holds other files; choose another output_dir")
     model_config, processor = loading.config_and_processor(model)
-    encoder = _make_encoder(model, model_config, processor, config)
+    encoder = encoder_as_trained(model, model_config, processor, config, config.prompt)
+    logger.info("Instruction: %r. max_pixels: %s.", encoder.settings.instruction, encoder.settings.max_pixels)
     evaluator = SavedModelEvaluator(model, model_config, encoder, config)
     settings = asdict(encoder.settings) | {"max_completion_length": config.max_completion_length}
     # Before the weights are loaded, so that a bad row is reported at once.
@@ -104,26 +107,16 @@ def evaluate_sets(
                 add_judge_scores(predictions, judge, folder)
             summary: Record = {"model": str(model), "settings": settings, "judge_model": judge and judge.model}
             summary |= results.summarise(predictions) | {"rows_in_set": len(eval_set.rows), "skipped": skipped}
+            summary |= baselines(predictions)
             if eval_set.benchmark and eval_set.benchmark.official:
                 title, compute = eval_set.benchmark.official
                 summary["official"] = {title: compute(predictions) if len(rows) == len(eval_set.rows) else None}
-            yield name, results.save(folder / name, summary, predictions)
+            yield name, results.save(folder / name, summary, predictions, drawn_examples(rows, predictions))
 
 
 def _migrate(job: Record) -> Record:
     """Until the opening was recorded, there was one only with `thinking`."""
-    return {"opening": "<think>" * bool(job.get("thinking"))} | job
-
-
-def _make_encoder(model: str | Path, model_config: Any, processor: Any, config: EvalConfig) -> PromptEncoder:
-    method = config.prompt or ("vzero" if loading.trained_with_vzero(model, model_config) else "polia")
-    if config.prompt:  # it outranks what the model has saved, so that two models can be asked alike
-        model_config.polia = {"box_frame": getattr(model_config, "polia", {}).get("box_frame")}
-    # With no true boxes to compare with, any frame will do.
-    defaults = replace(VZERO_PROMPT if method == "vzero" else PromptSettings(), box_frame="pixels")
-    encoder = PromptEncoder(processor, model_config, config.prompt_settings, defaults)
-    logger.info("Instruction: %r. max_pixels: %s.", encoder.settings.instruction, encoder.settings.max_pixels)
-    return encoder
+    return {"opening": "<think>" * bool(job.get("thinking")), "system_prompt": None} | job
 
 
 def _check(chosen: EvalSet, encoder: PromptEncoder, config: EvalConfig) -> _Checked:
@@ -136,10 +129,12 @@ def _check(chosen: EvalSet, encoder: PromptEncoder, config: EvalConfig) -> _Chec
         random.Random(0).shuffle(order)
         rows = rows.select(sorted(order[: config.limit]))
     check = partial(encoder.check_length, limit=config.max_prompt_length)
-    rows, skipped, *_ = screen(rows, check, skip_bad=config.skip_bad_rows, progress=True)
+    rows, skipped, sizes, _ = screen(rows, check, skip_bad=config.skip_bad_rows, progress=True)
     columns = ("decimals", "pair") if chosen.benchmark else ()
     indices = tqdm(range(len(rows)), "Identifying rows", leave=False, delay=1)
     records = [describe_row(rows[index], rows.where(index), columns) for index in indices]
+    for record, own in zip(records, (own for own in sizes if own is not None), strict=True):
+        record |= {"size": own[0]} if own else {}
     if not any(record["reference"] or "true_boxes" in record for record in records):
         logger.warning("No row of %s has an 'answer' or 'boxes': its predictions get no score.", chosen.name)
     return _Checked(name, rows, records, skipped)

@@ -1,7 +1,6 @@
 """POLIA's two advantages, from rewards and the boxes that the rollouts wrote."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,21 +8,8 @@ from torch import Tensor
 
 from polia_kernels import ObjectAdvantages, Spans, group_normalize, object_advantages
 
-from ..errors import PoliaError
 from ..rollout.reading import Rollout
-from ..settings import Settings, option
-
-
-@dataclass(kw_only=True)
-class AdvantageSettings(Settings):
-    omega: float = option(1.0, "Weight of the intrinsic, per-object advantage. 0 gives GRPO.")
-    extrinsic_weight: float = option(1.0, "Weight of the extrinsic, per-rollout advantage.")
-    unmatched_penalty: float = option(0.0, "Taken from a rollout's advantage for each box that matches nothing.")
-
-    def check(self) -> None:
-        super().check()
-        if not (self.omega or self.extrinsic_weight or self.unmatched_penalty):
-            raise PoliaError("omega and extrinsic_weight are both 0, so there is nothing to learn from")
+from .options import AdvantageSettings
 
 
 class Advantages(NamedTuple):
@@ -58,13 +44,15 @@ def compute_advantages(
         torch.tensor([prompt.image_size for prompt in prompts]),
         reward,
         group_ids,
+        match_iou=config.match_iou,
     )
 
     matched = torch.bincount(box_rollout[matches.object >= 0], minlength=len(rollouts))
     written = torch.bincount(box_rollout, minlength=len(rollouts))
     grounded = torch.tensor(true_counts) > 0  # [groups]; the others train as plain GRPO
     unmatched = (written - matched) * (grounded[group_ids] & ~reward.isnan())
-    per_rollout = config.extrinsic_weight * group_normalize(reward, group_ids) - config.unmatched_penalty * unmatched
+    extrinsic = group_normalize(reward, group_ids) if config.scale_rewards else _centred(reward, groups)
+    per_rollout = config.extrinsic_weight * extrinsic - config.unmatched_penalty * unmatched
 
     bounds = torch.tensor([span for rollout in rollouts for span in rollout.spans], dtype=torch.int64).view(-1, 2)
     values = config.omega * matches.advantage
@@ -75,12 +63,19 @@ def compute_advantages(
     metrics = {
         "boxes": written,
         "matched_boxes": matched[grounded[group_ids]],
+        "true_boxes": torch.tensor(true_counts)[grounded],
         "object_groups": matches.object_groups[grounded],
         "extrinsic_advantage": per_rollout.abs(),
         "intrinsic_advantage": matches.advantage[matches.object >= 0].abs(),
         "no_signal_share": torch.bincount(has_gradient, minlength=len(groups)) == 0,
     }
     return Advantages(per_rollout, spans, {name: values.tolist() for name, values in metrics.items()}, matches)
+
+
+def _centred(reward: Tensor, groups: Sequence[Sequence[Rollout]]) -> Tensor:
+    """Less the group's mean. From its least reward first, so that equal ones give exactly 0."""
+    parts = (part - part.nan_to_num(torch.inf).min() for part in reward.split(list(map(len, groups))))
+    return torch.cat([part - part.nanmean() for part in parts]).nan_to_num(0.0).float()
 
 
 def _owners(counts: list[int]) -> Tensor:

@@ -3,17 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import PoliaError
+from ..settings.options import BoxFrame
 from .gpu_layers import speed_up_layers
 from .patches import cast_image_states, route_attention
-
-# What a model's coordinates count: pixels of its resized input, thousandths or fractions of each side, or
-# pixels of the original image.
-BoxFrame = Literal["resized", "thousandths", "fractions", "pixels"]
 
 
 def _limit_patches(image_processor: Any, min_pixels: int | None, max_pixels: int) -> None:
@@ -62,25 +59,31 @@ class Family:
     patches: tuple[Callable[[PreTrainedModel], None], ...] = (route_attention, speed_up_layers)
 
 
-_QWEN = Family("thousandths", _limit_patches, _patches_in_area)
-_TESTED_QWEN = replace(_QWEN, in_vllm=True, vision_outputs=("pooler_output", "deepstack_features"))
-_PACKED_QWEN = replace(_TESTED_QWEN, packs=True, grid_positions=True)
+_QWEN = Family(
+    "thousandths",
+    _limit_patches,
+    _patches_in_area,
+    packs=True,
+    grid_positions=True,
+    in_vllm=True,
+    vision_outputs=("pooler_output", "deepstack_features"),
+)
 # SmolVLM has no frame of its own; this is the one that a warm start teaches it.
 _SMOLVLM = Family(
     "thousandths", _limit_tiles, _patches_in_tiles, packs=True, image_axis=1, vision_outputs=("last_hidden_state",)
 )
 # By the config's model_type.
 FAMILIES = {
-    "qwen2_vl": _TESTED_QWEN,
-    "qwen2_5_vl": replace(_PACKED_QWEN, box_frame="resized"),
+    "qwen2_vl": _QWEN,
+    "qwen2_5_vl": replace(_QWEN, box_frame="resized"),
     # Qwen3-VL-Instruct is reported never to write <think>, which is a reserved token of its tokenizer.
-    "qwen3_vl": replace(_PACKED_QWEN, reasoning_tag="thinking"),
-    "qwen3_vl_moe": replace(_QWEN, reasoning_tag="thinking"),
-    "qwen3_5": _PACKED_QWEN,
-    "qwen3_5_moe": _QWEN,
+    "qwen3_vl": replace(_QWEN, reasoning_tag="thinking"),
+    "qwen3_vl_moe": replace(_QWEN, reasoning_tag="thinking", in_vllm=False),
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": replace(_QWEN, in_vllm=False),
     "idefics3": replace(_SMOLVLM, in_vllm=True),
     "smolvlm": replace(_SMOLVLM, patches=(*_SMOLVLM.patches, cast_image_states)),
-    "internvl": Family("thousandths"),
+    "internvl": Family("thousandths", packs=True),
 }
 
 

@@ -1,7 +1,6 @@
 """Loads a model and its processor, and readies the model for training."""
 
 import copy
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedModel
 
 from ..errors import PoliaError
+from ..settings.paths import refuse_missing_model
 from . import adapters, quantization
 from .families import can_pack, family_of
 from .fingerprint import files_digest
@@ -24,8 +24,7 @@ _HOST = torch.device("cpu")
 @contextmanager
 def _loading(name: str | Path) -> Iterator[str]:
     try:
-        if not Path(name).expanduser().exists() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(name)):
-            raise PoliaError(f"model {name} cannot be loaded: there is no such folder")
+        refuse_missing_model(name)
         yield str(Path(name).expanduser())
     except PoliaError:
         raise

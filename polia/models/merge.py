@@ -2,17 +2,13 @@
 
 import argparse
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from ..errors import PoliaError
-from ..files import staged
+from ..files import read_text, staged, write_whole
 from ..run_folder import MODEL_MARKERS, refuse_used_folder
-from .loading import base_model_of, config_and_processor, load_model
-from .source import Source
-from .storage import gather_weights, write_weights
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +24,12 @@ def main(arguments: Sequence[str]) -> None:
         help="by default float32, since half precision rounds a small update away",
     )
     options = parser.parse_args(arguments)
+    import torch  # late, as are these, so that `--help` is quick
+
+    from .loading import base_model_of, config_and_processor, load_model
+    from .source import Source
+    from .storage import gather_weights, write_weights
+
     if base_model_of(options.model) is None:
         raise PoliaError(f"{options.model} is not an adapter: it has no adapter_config.json")
     refuse_used_folder(options.output_dir)
@@ -38,4 +40,7 @@ def main(arguments: Sequence[str]) -> None:
     with staged(options.output_dir, MODEL_MARKERS) as draft:
         write_weights(model, gather_weights(model, keep=True), draft, Source.of(options.model))
         processor.save_pretrained(draft)
+        for name in ("README.md", "serving_template.jinja"):  # the card's prompts hold for the merged model too
+            if (own := Path(options.model, name)).is_file() and not (options.output_dir / name).exists():
+                write_whole(draft / name, re.sub("It is a LoRA adapter.*\n", "", read_text(own)))
     logger.info("The merged model is in %s.", options.output_dir)

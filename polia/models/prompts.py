@@ -4,16 +4,18 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
 
+from jinja2 import TemplateError
 from PIL import Image
-from pydantic import PositiveInt
 from transformers import PreTrainedConfig
 
+from ..data.chats import Turn, with_ending
 from ..data.images import Size, load_image
 from ..data.rows import Box, Row
 from ..errors import PoliaError
 from ..segments import Images, Segment
-from ..settings import Settings, option
-from .families import BoxFrame, family_of
+from ..settings.options import BoxFrame, PromptOptions
+from .families import family_of
+from .formats import ReplyFormat, asked_format
 from .vocabulary import Vocabulary
 
 DEFAULT_INSTRUCTION = (
@@ -25,19 +27,12 @@ DEFAULT_MAX_PIXELS = 200_704
 # Qwen's processors refuse an aspect ratio above 200.
 _MAX_ASPECT_RATIO = 100
 _OPEN_REASONING = "<think>\n"
+_OWN_FORMAT = ReplyFormat()
 
 
 @dataclass(kw_only=True)
-class PromptSettings(Settings):
+class PromptSettings(PromptOptions):
     """How a model is prompted. It is saved in the model's config, so that a later run prompts it alike."""
-
-    instruction: str | None = option(None, "Follows each question. By default the model's saved one, or the method's.")
-    thinking: bool | None = option(None, "Switches a chat template's own thinking mode (Qwen3.5) on or off.")
-    box_frame: BoxFrame | None = option(None, "What the model's coordinates count. Known families need none.")
-    min_pixels: PositiveInt | None = option(None, "Smaller images are scaled up to this area (Qwen families).")
-    max_pixels: PositiveInt | None = option(
-        None, "Larger images are scaled down to this area. By default the model's saved one, or the method's."
-    )
 
     @property
     def prompt_settings(self) -> "PromptSettings":
@@ -84,6 +79,7 @@ class Prompt:
     images: tuple[Image.Image, ...] = ()  # decoded, so that nothing has to open them again
     prepared: Any = None  # what the method has made of the row ahead of its step
     index: int | None = None  # of its row, among the run's
+    reply_format: ReplyFormat = _OWN_FORMAT
 
     @property
     def scale(self) -> list[float]:
@@ -110,7 +106,7 @@ class PromptEncoder:
             raise PoliaError(f"{config.model_type} is not an image-text model with a chat template")
         self.processor = processor
         self.vocabulary = Vocabulary(processor)
-        self._thinks_by_default = self._apply_template([{"type": "text", "text": "?"}]).endswith(_OPEN_REASONING)
+        self._thinks_by_default = self._apply_template([Turn("user", ("?",))]).endswith(_OPEN_REASONING)
         self._has_switch = "enable_thinking" in str(processor.chat_template)
         if settings.thinking is not None and not self._has_switch and settings.thinking != self._thinks_by_default:
             state = "on" if settings.thinking else "off"
@@ -127,7 +123,7 @@ class PromptEncoder:
         if "method" in getattr(config, "polia", {}) or self._thinks_by_default:
             return settings
         if self._has_switch:  # left unset, it would close an empty block before the model's first token
-            asks = settings.thinking is None and "<think" in str(settings.instruction)
+            asks = settings.thinking is None and "<think" in f"{settings.instruction}{settings.system_prompt}"
             return replace(settings, thinking=True) if asks else settings
         if given.instruction is None and settings.instruction == DEFAULT_INSTRUCTION:
             tag = family_of(config).reasoning_tag
@@ -140,6 +136,11 @@ class PromptEncoder:
         return "<think>" * (bool(self.settings.thinking) if self._has_switch else self._thinks_by_default)
 
     @property
+    def drops_opening(self) -> bool:
+        """Whether the chat template opens the reasoning where we leave that to the model."""
+        return self._thinks_by_default and not self.opening and self.settings.thinking is None
+
+    @property
     def pixel_limits(self) -> dict[str, int | None]:
         """Those that really apply. The least area is the processor's own, unless it was set."""
         least = (
@@ -147,23 +148,46 @@ class PromptEncoder:
         )
         return {"min_pixels": least, "max_pixels": self.settings.max_pixels}
 
-    def encode(self, row: Row) -> Prompt:
-        images = tuple(map(load_image, row.images))
-        segment = self._process(self._render(row.question, len(images)), images)
-        if not images:
-            return Prompt(row, segment, (1, 1), (1, 1))
-        frame = frame_size(self.settings.box_frame, images[0].size, segment.images, self.processor.image_processor)
-        return Prompt(row, segment, images[0].size, frame, images)
+    def encode(self, row: Row, decoded: Sequence[Any] = ()) -> Prompt:
+        images = tuple(decoded or map(load_image, row.images))
+        segment, size, frame = self._process(self._render(row), images), (1, 1), (1, 1)
+        if images:
+            size = images[0].size
+            frame = frame_size(self.settings.box_frame, size, segment.images, self.processor.image_processor)
+        return Prompt(row, segment, size, frame, images, reply_format=self.reply_format(row))
+
+    def reply_format(self, row: Row) -> ReplyFormat:
+        """What the instruction or the system prompt asks for, or else the question, or else polia's own."""
+        system, instruction = self._framing(row)
+        asked = asked_format(f"{system}\n{instruction}")
+        in_question = not instruction and any(mark in row.question for mark in ("<answer>", "<think", "\\boxed"))
+        return asked or (asked_format(row.question) if in_question else None) or _OWN_FORMAT
+
+    def _framing(self, row: Row) -> tuple[str, str]:
+        """The system prompt and the instruction. The default instruction gives way to a system prompt's format."""
+        system = row.chat[0].text if row.chat[0].role == "system" else self.settings.system_prompt or ""
+        instruction = self.settings.instruction or ""
+        is_default = instruction.replace("thinking>", "think>") == DEFAULT_INSTRUCTION
+        return system, "" if is_default and asked_format(system) else instruction
+
+    def turns(self, row: Row) -> list[Turn]:
+        """The whole prompt, as the chat template gets it."""
+        (system, instruction), turns = self._framing(row), list(row.chat)
+        if not row.turns:
+            turns = [Turn("user", (*turns[0].parts[:-1], f"{row.question}\n{instruction}".strip()))]
+        elif instruction:
+            turns = with_ending(turns, instruction)
+        return [Turn("system", (system,)), *turns] if system and turns[0].role != "system" else turns
 
     def unexpanded(self, prompt: Prompt) -> tuple[list[int], list[Image.Image]]:
         """For an engine that runs the processor itself: the ids, with one placeholder per image, and the images."""
-        text = self._render(prompt.row.question, len(prompt.images))
+        text = self._render(prompt.row)
         token_ids = self.processor.tokenizer.encode(text, add_special_tokens=not self._has_start_token(text))
         return token_ids, [thickened(image) for image in prompt.images]
 
     def length(self, row: Row, sizes: list[Size], branch: tuple[str, Size, str] | None = None) -> int:
         """The prompt's length in tokens, with a `branch` as in `encode_branches`. No image of the row is opened."""
-        text = self._render(row.question, len(sizes), branch and (branch[0], branch[2]))
+        text = self._render(row, branch and (branch[0], branch[2]))
         opening = self._tokens_added_by((), layout=None)
         images = sum(self._image_tokens(size) - opening for size in [*sizes, *(branch[1:2] if branch else ())])
         return len(self.vocabulary.encode(text)) + opening + images
@@ -190,8 +214,8 @@ class PromptEncoder:
     def _tokens_added_by(self, sizes: tuple[Size, ...], layout: Hashable) -> int:
         """By the processor, on blank images. It runs once for each `layout`."""
         if layout not in self._added_tokens:
-            text = self._render("?", len(sizes))
-            segment = self._process(text, [Image.new("RGB", size) for size in sizes])
+            blanks = tuple(Image.new("RGB", size) for size in sizes)
+            segment = self._process(text := self._render(Row("?", blanks)), blanks)
             self._added_tokens[layout] = len(segment.token_ids) - len(self.vocabulary.encode(text))
         return self._added_tokens[layout]
 
@@ -200,8 +224,8 @@ class PromptEncoder:
 
         Returns the segment that they share, with the rest of each prompt as a child. `prompt` is this encoder's.
         """
-        placeholder, question, count = self.processor.image_token, prompt.row.question, len(prompt.images)
-        own_text, text = self._render(question, count), self._render(question, count, (before, after))
+        placeholder = self.processor.image_token
+        own_text, text = self._render(prompt.row), self._render(prompt.row, (before, after))
         # A placeholder is a token by itself, so a cut there changes no token.
         head, _, tail = text.rpartition(placeholder)
         branches = tuple(self._process(placeholder + tail, [crop], opens=False) for crop in crops)
@@ -212,20 +236,28 @@ class PromptEncoder:
         old, new = (self.vocabulary.encode(placeholder + ending)[1:] for ending in (own_end, end))
         return replace(prompt.segment.with_ending(len(old), new), children=branches)
 
-    def _render(self, question: str, image_count: int, around_extra: tuple[str, str] | None = None) -> str:
-        text = self.vocabulary.as_text(f"{question}\n{self.settings.instruction}".strip())
-        content = [*[{"type": "image"}] * image_count, {"type": "text", "text": text}]
+    def _render(self, row: Row, around_extra: tuple[str, str] | None = None) -> str:
+        as_text = self.vocabulary.as_text
+        turns = [Turn(role, tuple(part and as_text(part) for part in parts)) for role, parts in self.turns(row)]
         if around_extra:
-            before, after = ({"type": "text", "text": part} for part in around_extra)
-            content += [before, {"type": "image"}, after]
-        switched = self._has_switch and self.settings.thinking is not None
-        rendered = self._apply_template(content, **{"enable_thinking": self.settings.thinking} if switched else {})
+            turns[-1] = Turn("user", (*turns[-1].parts, around_extra[0], None, around_extra[1]))
+        rendered = self._apply_template(turns, **self.template_options)
+        if turns[0].role == "system" and not all(part.strip() in rendered for part in turns[0].parts if part):
+            raise PoliaError("the model's chat template leaves out a system prompt; give that text as instruction")
         # Where thinking is unset and the template has a switch, the tag is left to the model.
         return rendered if self.opening else rendered.removesuffix(_OPEN_REASONING)
 
-    def _apply_template(self, content: list[dict[str, str]], **options: Any) -> str:
-        messages = [{"role": "user", "content": content}]
-        return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
+    @property
+    def template_options(self) -> dict[str, bool]:
+        thinking = self.settings.thinking
+        return {"enable_thinking": thinking} if self._has_switch and thinking is not None else {}
+
+    def _apply_template(self, turns: Sequence[Turn], **options: Any) -> str:
+        messages = as_messages(turns)
+        try:
+            return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
+        except TemplateError as error:
+            raise PoliaError(f"the model's chat template refuses these messages: {error}") from None
 
     def _process(self, text: str, images: Sequence[Image.Image], *, opens: bool = True) -> Segment:
         inputs = self.processor(
@@ -242,6 +274,13 @@ class PromptEncoder:
     def _has_start_token(self, text: str) -> bool:
         start_token = self.processor.tokenizer.bos_token
         return bool(start_token) and text.startswith(start_token)
+
+
+def as_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
+    return [
+        {"role": role, "content": [{"type": "image"} if x is None else {"type": "text", "text": x} for x in parts]}
+        for role, parts in turns
+    ]
 
 
 def frame_size(frame: BoxFrame | None, image_size: Size, tensors: Mapping[str, Any], image_processor: Any) -> Size:

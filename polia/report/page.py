@@ -1,22 +1,19 @@
 """Puts a run's page together."""
 
 import logging
-import math
 import os
 from collections import defaultdict
-from functools import cache, partial
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from string import ascii_uppercase
 from urllib.parse import quote
-
-import jinja2
 
 from ..files import write_whole
 from ..run_folder import METRICS_FILE, REPORT_FILE, SAMPLES_PAGE, read_record, samples_folder
 from . import charts
-from .log import Log, read_log
-from .samples import Sample, read_snapshots
-from .tokens import SHADE_BOUNDS, stretches
+from .log import Series, read_log
+from .rendering import template
+from .samples import read_snapshots
 from .topics import Topic, topics
 
 logger = logging.getLogger(__name__)
@@ -30,11 +27,11 @@ def write_report(run: Path, output: Path | None = None) -> Path:
     for problem in problems:
         logger.warning("%s", problem)
     render = partial(
-        _template().render,
+        template("page.html").render,
         name=run.resolve().name,
         record=read_record(run) or {},
         log=log,
-        sections=_sections(log),
+        sections=_sections({"training": log.training, "held out": log.held_out}, log.last_step),
         phases=sorted(((name, x) for name, x in log.seconds.items() if x > 0), key=lambda phase: -phase[1]),
         problems=problems,
     )
@@ -57,55 +54,33 @@ def try_report(run: Path) -> Path | None:
         return None
 
 
-def _sections(log: Log) -> dict[str, list[tuple[Topic, charts.Chart]]]:
-    sections = defaultdict(list)
-    sources = {"training": log.training, "held out": log.held_out}
-    for name, topic in topics([*log.training, *log.held_out]).items():
-        series = {kind: source[name] for kind, source in sources.items() if name in source}
-        sections[topic.section].append((topic, charts.lay_out(series, log.last_step)))
-    return sections
-
-
-def _ranked(samples: list[Sample]) -> list[tuple[Sample, int]]:
-    """Each distinct rollout, with the number of times that it was sampled."""
-
-    def rank(sample: Sample) -> float:
-        first = next(iter(sample.figures.values()), None)
-        return math.inf if first is None else -first
-
-    alike = defaultdict(list)
-    for sample in sorted(samples, key=rank):
-        alike[repr(sample)].append(sample)
-    return [(copies[0], len(copies)) for copies in alike.values()]
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "none"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0.0:.3g}"  # the sum makes -0 into 0
-
-
-def _duration(seconds: float) -> str:
-    units = {"h": 3600, "min": 60, "s": 1, "ms": 1e-3}
-    unit = next((name for name, size in units.items() if size <= seconds), "ms")
-    return f"{_number(seconds / units[unit])} {unit}"
-
-
-def _letters(index: int) -> str:
-    """A to Z, then AA: written boxes go by letter, since true ones go by number."""
-    return (_letters(index // 26 - 1) if index >= 26 else "") + ascii_uppercase[index % 26]
-
-
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+def write_overlay(runs: list[Path], output: Path) -> Path:
+    """The curves of several runs on shared axes, and the settings in which they differ."""
+    home = Path(os.path.commonpath([run.resolve().parent for run in runs]))
+    named = {str(run.resolve().relative_to(home)): run for run in runs}
+    logs = {name: read_log(run / METRICS_FILE) for name, run in named.items()}
+    last_step = max(log.last_step for log in logs.values())
+    held_out = _sections({name: log.held_out for name, log in logs.items()}, last_step)
+    training = _sections({name: log.training for name, log in logs.items()}, last_step)
+    records = [read_record(run) or {} for run in named.values()]
+    settings = [
+        {"method": record.get("method"), "rows": record.get("rows")} | record.get("settings", {}) for record in records
+    ]
+    values = {name: [own.get(name) for own in settings] for own in settings for name in own}
+    differing = {name: own for name, own in values.items() if any(value != own[0] for value in own)}
+    write_whole(
+        output,
+        template("overlay.html").render(runs=list(named), held_out=held_out, training=training, settings=differing),
     )
-    environment.filters |= {"number": _number, "duration": _duration, "letters": _letters}
-    environment.filters |= {"ranked": _ranked, "stretches": stretches}
-    environment.globals |= {"plot": charts, "shade_bounds": SHADE_BOUNDS}
-    return environment.get_template("page.html")
+    return output
+
+
+def _sections(
+    sources: Mapping[str, Mapping[str, Series]], last_step: int
+) -> dict[str, list[tuple[Topic, charts.Chart]]]:
+    """`sources` has each line's series, by metric."""
+    sections = defaultdict(list)
+    for name, topic in topics([name for source in sources.values() for name in source]).items():
+        series = {kind: source[name] for kind, source in sources.items() if name in source}
+        sections[topic.section].append((topic, charts.lay_out(series, last_step)))
+    return sections

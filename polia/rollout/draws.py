@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from polia_kernels.head import Head, compute_dtype
+from polia_kernels.nucleus import nucleus_floor
 
 from .interface import Partial, Sampling
 from .linears import prepack_linear
@@ -41,6 +42,7 @@ class Draws:
         prepacked = prepack_linear(lm_head) if dtype == torch.float32 else None
         self._project = prepacked or Head(lm_head.weight, lm_head.bias, dtype).logits  # as the loss will see them
         self._temperature, self._block = sampling.temperature, math.gcd(lm_head.out_features, _BLOCK)
+        self._top_p = sampling.top_p
         self._excluded = torch.tensor(sampling.excluded_ids, dtype=torch.int64, device=lm_head.weight.device)
 
     def __call__(self, states: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,6 +52,9 @@ class Draws:
         if self._temperature == 0:
             tokens = logits.argmax(dim=1, keepdim=True)
         else:
+            if self._top_p < 1:
+                probabilities *= probabilities >= nucleus_floor(probabilities, self._top_p)
+                probabilities /= probabilities.sum(dim=1, keepdim=True)
             blocks = probabilities.unflatten(1, (-1, self._block))
             block, rest = _invert(blocks.sum(dim=2), shares.reshape(-1, 1))
             tokens = block * self._block + _invert(blocks.take_along_dim(block[..., None], dim=1)[:, 0], rest)[0]

@@ -20,6 +20,7 @@ class Sampling:
     stop_ids: frozenset[int]
     excluded_ids: tuple[int, ...]
     seed: int = 0
+    top_p: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ class FusedLayers:
         dtype = compute_dtype(model.get_input_embeddings().weight)
         self._projections: dict[nn.Module, Any] = {}  # by attention layer or MLP, those into it and out of it
         for block in self._decoder.layers:
-            parts: dict[nn.Module, Any] = {block.mlp: (("gate_proj", "up_proj"), ("down_proj",))}
+            is_dense = hasattr(block.mlp, "gate_proj")  # a mixture of experts runs as it is
+            parts: dict[nn.Module, Any] = {block.mlp: (("gate_proj", "up_proj"), ("down_proj",))} if is_dense else {}
             if attention := getattr(block, "self_attn", None):
                 parts[attention] = ("q_proj", "k_proj", "v_proj"), ("o_proj",)
             for part, groups in parts.items():
@@ -42,10 +43,15 @@ class FusedLayers:
                 hidden += self._attention(attention, normed, cos, sin, attend)
             else:
                 hidden += block.linear_attn(normed[:, None], polia_recur=recur)[:, 0]
-            into, out_of = self._projections[block.mlp]
-            gate, up = into(block.post_attention_layernorm(hidden))
-            hidden += out_of(block.mlp.act_fn(gate).mul_(up))[0]
+            hidden += self._mlp(block.mlp, block.post_attention_layernorm(hidden))
         return decoder.norm(hidden).unflatten(0, token_ids.shape)
+
+    def _mlp(self, mlp: Any, normed: Tensor) -> Tensor:
+        if mlp not in self._projections:
+            return mlp(normed[:, None])[:, 0]
+        into, out_of = self._projections[mlp]
+        gate, up = into(normed)
+        return out_of(mlp.act_fn(gate).mul_(up))[0]
 
     def _attention(self, layer: Any, normed: Tensor, cos: Tensor, sin: Tensor, attend: RotateAndAttend) -> Tensor:
         into, out_of = self._projections[layer]

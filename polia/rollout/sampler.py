@@ -4,10 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Annotated, Literal
 
 import torch
-from pydantic import Field, PositiveInt
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import PoliaError
@@ -16,7 +14,7 @@ from ..models.families import family_of
 from ..models.prompts import Prompt, PromptEncoder, PromptSettings
 from ..models.quantization import bits_of
 from ..planning.peaks import PREFILL_TOKENS, Engine
-from ..settings import option
+from ..settings.options import SamplerOptions
 from .interface import Completion, OnFinished, RolloutBackend, Sampling
 from .reading import Rollout, read_rollout
 from .transformers_backend import TransformersRollout, takes_drafts
@@ -26,23 +24,10 @@ logger = logging.getLogger(__name__)
 
 _UNPLANNED_SHARE = 0.3
 
-Share = Annotated[float, Field(gt=0, lt=1)]
-
 
 @dataclass(kw_only=True)
-class SamplerSettings(PromptSettings):
+class SamplerSettings(SamplerOptions, PromptSettings):
     """What every command that runs a model on rows shares."""
-
-    max_prompt_length: PositiveInt = option(4096, "A row with a longer prompt, image tokens included, is a bad row.")
-    max_completion_length: PositiveInt = option(512, "Sampling stops after this many tokens.")
-    skip_bad_rows: bool = option(False, "Skip and count bad rows instead of stopping at the first.")
-    rollout: Literal["auto", "vllm", "transformers"] = option("auto", "By default vLLM, if it and a GPU are present.")
-    vllm_memory: Share | None = option(None, "The share of the GPU's memory that vLLM takes. By default what it needs.")
-    load_in_4bit: bool = option(False, "Quantise the decoder's layers to 4 bits. Training then needs lora_rank.")
-    draft_tokens: Annotated[int, Field(ge=0, lt=16)] | None = option(
-        None, "Guessed tokens that each decode step verifies. By default as many as pay; 0 for none."
-    )
-    vision_cache_gb: Annotated[float, Field(ge=0)] = option(4.0, "Host memory for a frozen vision tower's outputs.")
 
     @property
     def bits(self) -> int | None:
@@ -57,6 +42,11 @@ class SamplerSettings(PromptSettings):
     def vllm_options(self) -> tuple[str, ...]:
         """Others that have no effect on the transformers back end."""
         return ()
+
+    @property
+    def nucleus(self) -> float:
+        """Top-p."""
+        return 1.0
 
     @property
     def leaves_partial(self) -> bool:
@@ -144,7 +134,7 @@ class Sampler:
 
     def sampling(self, group_size: int, temperature: float, seed: int) -> Sampling:
         limit = self._settings.max_completion_length
-        return Sampling(group_size, limit, temperature, self.stop_ids, self.excluded_ids, seed)
+        return Sampling(group_size, limit, temperature, self.stop_ids, self.excluded_ids, seed, self._settings.nucleus)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._dtype, self._dtype != torch.float32, cache_enabled=False)

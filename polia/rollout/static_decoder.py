@@ -119,9 +119,10 @@ class StaticDecoder:
 
 
 def can_record(model: PreTrainedModel) -> bool:
-    """These kinds of rotary embedding read the positions on the host."""
+    """These kinds of rotary embedding read the positions on the host, and so may a router its experts."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    return rope.get("rope_type") not in ("dynamic", "longrope")
+    is_dense = all(hasattr(block.mlp, "gate_proj") for block in model.get_decoder().layers)
+    return is_dense and rope.get("rope_type") not in ("dynamic", "longrope")
 
 
 def _states_by(make: Callable[[Prefilled], Decoder], model: PreTrainedModel, dtype: torch.dtype) -> list[Tensor]:

@@ -204,6 +204,7 @@ class VllmRollout(RolloutBackend):
                 n=len(members),
                 max_tokens=limit - len(written),
                 temperature=sampling.temperature,
+                top_p=sampling.top_p,
                 stop_token_ids=sorted(sampling.stop_ids),
                 ignore_eos=True,  # the stop ids alone decide
                 logit_bias=dict.fromkeys(sampling.excluded_ids, -math.inf),

@@ -3,11 +3,12 @@
 import inspect
 from dataclasses import dataclass, field, fields
 from functools import cache
-from typing import Any, cast, get_type_hints
+from typing import Any, Self, cast, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ..errors import PoliaError
+from .hints import FROM_TRL, ONLY_IN_TRL, suggestion
 
 _WORDING = {"Input should": "must", "greater than or equal to": "at least", "less than or equal to": "at most"}
 _WORDING |= {"greater than": "above", "less than": "below", "be '": "be one of '", "a valid": "a"}
@@ -25,6 +26,12 @@ def switch(description: str) -> Any:
 @dataclass
 class Settings:
     """Checks each field that a subclass declares against its annotation. `check` adds the rules between fields."""
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        names = [setting.name for setting in fields(cls)]
+        for name in (name for name in given if name not in names and name in (*FROM_TRL, *ONLY_IN_TRL)):
+            raise PoliaError(f"unknown option {name}{suggestion(name, [*names, 'rewards'])}")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         self.check()

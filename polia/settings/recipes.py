@@ -1,10 +1,9 @@
 """Reads a YAML recipe. Each value is read from the text as typed, by its option's own type."""
 
 import argparse
-import difflib
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -13,6 +12,7 @@ from transformers.hf_argparser import string_to_bool
 
 from ..errors import PoliaError
 from ..files import read_text
+from .hints import suggestion
 
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 _SWITCHES = {"on": "true", "off": "false"}
@@ -48,10 +48,6 @@ def read_recipe(path: Path, flags: Mapping[str, argparse.Action], hints: Mapping
         except PoliaError as error:
             raise PoliaError(f"{where}: {name} {error}") from None
     return {name: value for name, value in settings.items() if value is not None}
-
-
-def suggestion(name: str, names: Collection[str]) -> str:
-    return "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name.lower(), names, n=1))
 
 
 def _value(node: yaml.Node, flag: argparse.Action, hint: Any) -> Any:

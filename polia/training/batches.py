@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from polia_kernels import linear_logprobs
+from polia_kernels.nucleus import nucleus_logprobs
 
 from ..models.families import can_pack
 from ..models.sharding import run_in_lockstep
@@ -34,11 +35,13 @@ class Batch:
     scores: dict[str, Any] = field(default_factory=dict)
     # [B]: false for a rollout that is known to give no gradient, which then skips the network.
     has_gradient: list[bool] | None = None
+    has_signal: list[bool] | None = None  # by group: whether any of its advantages is not 0
     metrics: dict[str, list[float]] = field(default_factory=dict)  # the log gets their means
     notes: Any = None  # what the method's `shown_groups` needs
 
     def __post_init__(self) -> None:
         self.rollouts = [rollout for group in self.groups for rollout in group]
+        self.counted = len(self.rollouts)
         self.completions = [[self._kept(x, x.completion.token_ids) for x in group] for group in self.groups]
         sequences = [token_ids for group in self.completions for token_ids in group]
         # Each [B, T].
@@ -48,6 +51,14 @@ class Batch:
         self.has_carried = any(rollout.completion.carried for rollout in self.rollouts)
         carried = torch.tensor([[rollout.completion.carried] for rollout in self.rollouts], device=self.mask.device)
         self.is_fresh = self.mask & (torch.arange(self.mask.shape[1], device=self.mask.device) >= carried)
+
+    def drop_silent_groups(self) -> None:
+        """They then count for nothing, neither in the loss nor in its denominator."""
+        signals = self.has_signal or [True] * len(self.groups)
+        self.completions = [x if kept else [[]] * len(x) for x, kept in zip(self.completions, signals, strict=True)]
+        kept = torch.tensor([signal for group, signal in zip(self.groups, signals, strict=True) for _ in group])
+        self.counted = int(kept.sum())
+        self.mask, self.is_fresh = (x & kept[:, None].to(x.device) for x in (self.mask, self.is_fresh))
 
     def is_masked(self, rollout: Rollout) -> bool:
         return rollout.completion.truncated and self.args.mask_truncated
@@ -81,7 +92,8 @@ def run_frozen(args: TrainingConfig, model: PreTrainedModel, jobs: list[Callable
 
 def add_logprobs(name: str, args: TrainingConfig, model: PreTrainedModel, batches: list[Batch]) -> None:
     def job(batch: Batch, micro_batch: MicroBatch) -> None:
-        logprobs = linear_logprobs(replay(model, micro_batch.trees), **batch.head_arguments(model, micro_batch))
+        hidden, head = replay(model, micro_batch.trees), batch.head_arguments(model, micro_batch)
+        logprobs = nucleus_logprobs(hidden, **head)[0] if "top_p" in head else linear_logprobs(hidden, **head)
         micro_batch.store(logprobs, batch.scores[name])
 
     for batch in batches:

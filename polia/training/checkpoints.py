@@ -27,6 +27,7 @@ from ..models.sharding import full_tensor, is_sharded, placed_like
 from ..models.source import Source
 from ..models.storage import gather_weights, restore_weights, write_weights
 from .method import AuxModel
+from .model_card import write_model_card
 from .offload import load_in_parts
 from .record import RunRecord
 
@@ -64,11 +65,12 @@ class Checkpointer:
         with self._trainer.stops.together(interruptible=False):
             if self._args.should_save:
                 with staged(folder, run_folder.MODEL_MARKERS) as draft:
-                    self._write_model(weights, draft)
+                    self._write_model(weights, draft, folder)
 
-    def _write_model(self, weights: dict[str, Tensor], folder: Path) -> None:
+    def _write_model(self, weights: dict[str, Tensor], folder: Path, destination: Path | None = None) -> None:
         write_weights(self._trainer.model, weights, folder, self._source)
         self._trainer.processing_class.save_pretrained(folder)
+        write_model_card(self._trainer, folder, destination or folder)
         args = copy.copy(self._args)
         args.hub_token = None  # the folder is often uploaded
         _save(args, folder / TRAINING_ARGS_NAME)
@@ -209,9 +211,9 @@ class Checkpointer:
             if self._args.device.type == "cuda" and (own := state.get("cuda")) is not None:
                 torch.cuda.set_rng_state(own[self._args.device.index] if isinstance(own, list) else own)
 
-    def _prepared_prompt(self, index: int) -> Prompt | None:
+    def _prepared_prompt(self, index: int, epoch: int) -> Prompt | None:
         rows, rng = self._trainer.rows, random.Random(f"views {self._args.seed} row {index}")
-        prompt = rows.prompt(index)
+        prompt = rows.prompt(index, epoch)
         return prompt and rows.attempt(index, lambda: self._trainer.method.prepare(prompt, rng))
 
     def _restore_optimizer(self, checkpoint: Path) -> None:

@@ -5,16 +5,14 @@ import os
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from transformers import TrainingArguments
 from transformers.training_args import ParallelMode
 
-from polia_kernels import Aggregation
-
 from ..errors import PoliaError
 from ..models.prompts import PromptSettings
-from ..rollout.sampler import Share
-from ..settings import checked, option
+from ..settings import checked
+from ..settings.options import LoopOptions, RolloutOptions
 from .memory_config import MemoryConfig
 
 # Options of transformers' Trainer that would be ignored here, or would make the result wrong.
@@ -32,35 +30,19 @@ _UNSUPPORTED = {
 _RANGES = {
     **dict.fromkeys(("learning_rate", "weight_decay", "max_grad_norm", "save_steps"), NonNegativeFloat),
     **dict.fromkeys(("adam_beta1", "adam_beta2"), Annotated[float, Field(ge=0, lt=1)]),
+    "augment": list[Literal["colour", "move", "flip"]] | None,
     "adam_epsilon": PositiveFloat,
     "seed": Annotated[int, Field(ge=0, lt=2**32)],
     "train_sampling_strategy": Literal["random", "sequential"],
     "metric_for_best_model": Literal["accuracy", "iou", "eval_accuracy", "eval_iou"] | None,
 }
 
-Unbounded = Annotated[float, Field(allow_inf_nan=True)]  # a limit that infinity turns off
-
 
 @dataclass
-class TrainingConfig(MemoryConfig):
+class TrainingConfig(LoopOptions, MemoryConfig):
     method: ClassVar[str]
     # What this method prompts with, where neither the user nor the model says otherwise.
     method_prompt: ClassVar[PromptSettings] = PromptSettings()
-
-    eval_share: Annotated[float, Field(ge=0, le=0.5)] = option(
-        0.05, "With no evaluation data, hold out about this share of the images. Up to 256 of their rows are scored."
-    )
-    save_minutes: NonNegativeFloat = option(15.0, "Minutes between checkpoints, of which two are kept. 0 for none.")
-
-    per_device_train_batch_size: PositiveInt = option(1, "Most prompts in a micro-batch.")
-    per_device_eval_batch_size: PositiveInt | None = option(None, "Prompts evaluated at once: 16, or 256 with vLLM.")
-    gradient_accumulation_steps: PositiveInt = option(1, "Batches of prompts per optimiser step.")
-    dataloader_num_workers: NonNegativeInt = option(4, "Threads that load a batch's images ahead of its step.")
-    num_train_epochs: PositiveFloat = option(1.0, "Passes over the training rows.")
-    eval_strategy: str = option("steps", "When to evaluate: steps, epoch or no.")
-    eval_steps: PositiveFloat | None = option(50, "Steps between evaluations.")
-    logging_steps: NonNegativeFloat = option(1, "Steps between lines of metrics.jsonl.")
-    resume_from_checkpoint: str | None = option(None, "A checkpoint, or `latest`: the output folder's last, if any.")
 
     def __post_init__(self) -> None:
         self.check()
@@ -85,6 +67,8 @@ class TrainingConfig(MemoryConfig):
                 raise PoliaError(f"{setting.name} is not supported by polia's trainers")
         for name, hint in _RANGES.items():
             checked(name, getattr(self, name), hint)
+        if (part := self.image_range) is not None and not (len(part) == 2 and 0 <= part[0] < part[1] <= 1):
+            raise PoliaError(f"image_range must be two rising numbers from 0 to 1, not {part}")
         if self.max_steps == 0:
             raise PoliaError("max_steps must be above 0; leave it unset to go by num_train_epochs")
         if self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
@@ -133,40 +117,22 @@ class TrainingConfig(MemoryConfig):
 
 
 @dataclass
-class RolloutConfig(TrainingConfig):
+class RolloutConfig(RolloutOptions, TrainingConfig):
     """For methods that learn from their own samples."""
-
-    group_size: Annotated[int, Field(gt=1)] = option(8, "Rollouts per prompt.")
-    temperature: PositiveFloat = option(1.0, "For sampling and for the loss alike.")
-    updates_per_batch: PositiveInt = option(1, "Sample the prompts of this many optimiser steps at once.")
-    max_staleness: NonNegativeInt = option(
-        0, "Train on the first groups to finish, and carry the others for up to this many steps. 0 is on-policy."
-    )
-    mask_truncated: bool = option(False, "Leave completions that hit the length limit out of rewards and loss.")
-    aggregation: Aggregation = option("sequence_mean", "How token losses are averaged.")
-    clip_low: Unbounded = option(0.2, "The probability ratio is clipped below at 1 - clip_low.")
-    clip_high: Unbounded = option(0.2, "The probability ratio is clipped above at 1 + clip_high.")
-    gradient_tolerance: Share | None = option(None, "A sparse backward in the loss, with about this relative error.")
-    correct_mismatch: bool = option(
-        True, "Weigh vLLM's and carried tokens by the trainer's probability over the sampler's."
-    )
-    importance_cap: Unbounded = option(2.0, "That weight is cut off here.")
-    max_sampler_gap: Annotated[Unbounded, Field(gt=0)] = option(
-        0.25, "A larger mean gap between the sampler's and the trainer's log-probs ends the run."
-    )
-    report_snapshots: Annotated[int, Field(ge=0, le=200)] = option(  # they all go into one page
-        8, "Keep two sampled groups for the report at this many steps. 0 keeps none."
-    )
-
-    learning_rate: float = option(2e-6, "The initial learning rate.")
-    gradient_accumulation_steps: PositiveInt = option(2, "Batches of prompts per optimiser step.")
 
     def check(self) -> None:
         super().check()
         if not self.correct_mismatch:
             self.refuse_changed("with correct_mismatch off", "importance_cap")
+        named = {self.report_to} if isinstance(self.report_to, str) else set(self.report_to or ())
+        if self.log_completions and named.isdisjoint(("tensorboard", "wandb", "all")):
+            raise PoliaError("log_completions has no effect unless report_to has tensorboard or wandb")
         if self.max_staleness:
             self.refuse_changed("with max_staleness, which samples for every step", "updates_per_batch")
+
+    @property
+    def resampling_rounds(self) -> int:
+        return 0
 
     @property
     def leaves_partial(self) -> bool:
@@ -184,9 +150,9 @@ class RolloutConfig(TrainingConfig):
     def steps_per_batch(self) -> int:
         return self.updates_per_batch
 
-    def build_objective(self, kind: Any) -> Any:
+    def build_objective(self, kind: Any, **fixed: Any) -> Any:
         """One of the kernels' objectives, from the settings that bear its fields' names."""
         try:
-            return kind(**{x.name: getattr(self, x.name) for x in fields(kind) if hasattr(self, x.name)})
+            return kind(**{x.name: getattr(self, x.name) for x in fields(kind) if hasattr(self, x.name)} | fixed)
         except ValueError as error:
             raise PoliaError(str(error)) from None

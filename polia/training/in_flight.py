@@ -61,7 +61,7 @@ class InFlight:
     def _limits(self) -> list[int]:
         return [self._args.group_size, self._args.max_completion_length]
 
-    def restore(self, state: dict[str, Any], step: int, load: Callable[[int], Prompt | None]) -> None:
+    def restore(self, state: dict[str, Any], step: int, load: Callable[[int, int], Prompt | None]) -> None:
         """A group that is too old for the present settings, or of another size, begins again."""
         args, self.state, self._begun = self._args, state, state["begun"]
         if args.steps_per_batch > 1:
@@ -69,7 +69,7 @@ class InFlight:
         every = sorted((group for rank in state["ranks"] for group in rank), key=lambda group: group["first_step"])
         is_same = len(state["ranks"]) == args.world_size
         for saved in state["ranks"][args.process_index] if is_same else every[args.process_index :: args.world_size]:
-            if (prompt := load(saved["row"])) is None:
+            if (prompt := load(saved["row"], state["begun"][0])) is None:
                 continue
             group = PartialGroup(prompt, [Partial(**_copied(x)) for x in saved["rollouts"]], saved["first_step"])
             if state["limits"] != self._limits or step - group.first_step > args.max_staleness:

@@ -55,7 +55,7 @@ class Loader:
         for start in range(0, end, args.steps_per_batch):
             if own := range(max(start, skipped_steps), min(start + args.steps_per_batch, end)):
                 indices = [batches[step * per_step : (step + 1) * per_step] for step in own]
-                loading = self._batches.submit(self._load, indices, steps[own[0] - skipped_steps])
+                loading = self._batches.submit(self._load, indices, epoch, steps[own[0] - skipped_steps])
                 epochs = [epoch + min((step + 1) * per_step / len(batches), 1.0) for step in own]
                 ahead.append(
                     Plan(loading, sum(len(batch) for step in indices for batch in step), epochs, [epoch, own[0]])
@@ -65,8 +65,14 @@ class Loader:
         while ahead:
             yield ahead.popleft()._replace(following=ahead[0] if ahead else None)
 
-    def _load(self, steps: list[list[list[int]]], steps_done: int) -> list[list[list[Prompt]]]:
-        encoded = self._encoders.map(self._encode, [index for step in steps for batch in step for index in batch])
+    def extra(self, count: int, epoch: int, steps_done: int, rng: Random) -> list[Prompt]:
+        """Prompts drawn at random, so that the epoch's own order is not disturbed."""
+        indices = rng.sample(self._rows.kept, min(count, len(self._rows.kept)))
+        return self._batches.submit(self._load, [[indices]], epoch, steps_done).result()[0][0]
+
+    def _load(self, steps: list[list[list[int]]], epoch: int, steps_done: int) -> list[list[list[Prompt]]]:
+        indices = [index for step in steps for batch in step for index in batch]
+        encoded = self._encoders.map(partial(self._encode, epoch), indices)
         rng = Random(f"views {self._args.seed} {steps_done}")
 
         def prepared(index: int) -> Prompt | None:
@@ -79,8 +85,8 @@ class Loader:
 
         return [[list(filter(None, map(prepared, batch))) for batch in step] for step in steps]
 
-    def _encode(self, index: int) -> Prompt | None:
-        prompt = self._rows.prompt(index)
+    def _encode(self, epoch: int, index: int) -> Prompt | None:
+        prompt = self._rows.prompt(index, epoch)
         if prompt and self._args.freeze_vision:
             prompt.segment.images.digest  # noqa: B018 - the vision cache's key, computed here and kept
         return prompt

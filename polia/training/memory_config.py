@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
 from transformers import TrainingArguments
 
 from ..errors import PoliaError
 from ..planning.peaks import workspace_bytes
 from ..rollout.sampler import SamplerSettings
-from ..settings import option, switch
+from ..settings.options import MemoryOptions
 
 _SHARDABLE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd")
 _LOW_BIT_OPTIMIZERS = ("adamw_torch_8bit", "adamw_torch_4bit")  # torchao's
@@ -20,27 +19,8 @@ _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # trans
 
 
 @dataclass
-class MemoryConfig(SamplerSettings, TrainingArguments):
+class MemoryConfig(MemoryOptions, SamplerSettings, TrainingArguments):
     _chose_optim = False
-
-    freeze_vision: bool = option(False, "Do not train the vision tower, and cache its outputs.")
-    lora_rank: PositiveInt | None = option(None, "Train LoRA adapters of this rank, and not the model's own weights.")
-    lora_alpha: PositiveFloat | None = option(None, "Adapters are scaled by this over the rank. By default 2 x rank.")
-    lora_targets: list[str] | None = option(None, "Layers with adapters, such as q_proj. By default all linear ones.")
-    bf16_weights: bool = option(False, "Store weights in bf16. Trained ones get 8-bit AdamW with stochastic rounding.")
-    gpu_memory: PositiveFloat | None = option(None, "GB of each GPU to plan for. By default what is free.")
-    # Left unset, each of these five is chosen by the plan.
-    shard: bool | None = switch("Spread weights and optimiser state over the processes (FSDP2). By default if needed.")
-    gradient_checkpointing: bool | None = switch("Recompute activations in backward. By default if needed.")
-    offload_optimizer: bool | None = switch("Keep the optimiser's state in host memory. By default if needed.")
-    offload_aux_model: bool | None = switch(
-        "The reference model or teacher waits in host memory. By default if needed."
-    )
-    micro_batch_tokens: PositiveInt | None = option(
-        None, "Most tokens in one forward and backward. By default max_prompt_length + 12,288, or what fits."
-    )
-    bf16: bool | None = switch("Compute in bf16. By default, on a GPU.")
-    optim: str | None = option(None, "As transformers names it. By default fused AdamW; with bf16_weights, 8-bit.")
 
     def check(self) -> None:
         super().check()

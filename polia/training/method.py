@@ -5,12 +5,13 @@ from random import Random
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, TrainerState
 
 from polia_kernels import LossOutput
 
 from ..data.images import Size
 from ..data.rows import Row
+from ..data.sources import Rows
 from ..models.prompts import Prompt, PromptEncoder
 from ..planning.job import AuxJob
 from ..planning.shapes import Shape
@@ -36,7 +37,6 @@ class Method:
     has_ratio = True
     # The log's name for the time in `score`. With None, `score` is not called.
     aux_phase: str | None = None
-    unread_columns: tuple[str, ...] = ()  # of the training rows
     unscored: tuple[str, ...] = ()  # metrics that mean nothing here
 
     def __init__(self, args: Any) -> None:
@@ -45,6 +45,10 @@ class Method:
 
     def set_encoder(self, encoder: PromptEncoder, config: PreTrainedConfig) -> None:
         self.encoder = encoder
+
+    def read_rows(self, rows: Rows) -> Rows:
+        """The training rows, as this method reads them."""
+        return rows
 
     def check_row(self, row: Row, sizes: list[Size]) -> int | None:
         """Raises PoliaError for a training row that it cannot learn from. May return a longer prompt's length."""
@@ -56,6 +60,9 @@ class Method:
     def make_aux_models(self, policy: PreTrainedModel, sampler: Sampler) -> dict[str, AuxModel]:
         """By name. They and the policy are then placed, or sharded."""
         return {}
+
+    def begin(self, state: TrainerState) -> None:
+        """A run starts or resumes."""
 
     def prepare(self, prompt: Prompt, rng: Random) -> Prompt:
         """Runs ahead of the step, off the main thread."""

@@ -1,4 +1,4 @@
-"""Collects metrics between log lines, writes them to `metrics.jsonl`, and shows the main ones."""
+"""Collects metrics between log lines, and writes them to `metrics.jsonl`."""
 
 import math
 import time
@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 from accelerate.utils import gather_object
-from transformers import ProgressCallback, TrainerCallback
+from transformers import TrainerCallback
 
 from ..files import append_lines, write_lines
 from ..run_folder import METRICS_FILE
-
-_SHOWN = ("loss", "reward", "reverse_kl", "accuracy", "iou")
 
 
 class Meter:
@@ -97,15 +95,3 @@ def _line(entry: dict[str, Any]) -> dict[str, Any]:
     """JSON has no NaN or infinity."""
     broken = [name for name, value in entry.items() if isinstance(value, float) and not math.isfinite(value)]
     return {"step": entry["step"]} | entry | dict.fromkeys(broken)
-
-
-class Progress(ProgressCallback):
-    """A bar with the main metrics beside it, in place of a printed line for every step."""
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if self.training_bar is None:
-            return
-        if shown := {name: f"{logs[name]:.3g}" for name in _SHOWN if name in logs}:
-            self.training_bar.set_postfix(shown, refresh=False)
-        if held_out := [f"{name} {logs[f'eval_{name}']:.3f}" for name in _SHOWN if f"eval_{name}" in logs]:
-            self.training_bar.write(f"step {state.global_step}, held out: {', '.join(held_out)}")

@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, make_dataclass
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
-
 from ..models.loading import load_config
 from ..planning.peaks import GB
 from ..planning.shapes import Shape
 from ..rollout.sampler import wants_vllm
-from ..settings import Settings, option
+from ..settings.options import PlanOptions
 from ..settings.parser import parse_settings
 from .fitting import Workload, describe, plan
 from .method import Method
@@ -18,11 +16,8 @@ from .policy import check_models
 
 
 @dataclass
-class _OnPaper(Settings):
+class _OnPaper(PlanOptions):
     """Goes before a trainer's config class. It needs no GPU and no other process."""
-
-    gpu_memory: PositiveFloat = option(80.0, "GB of each GPU.")
-    processes: PositiveInt = option(1, "The number of GPUs.")
 
     def __post_init__(self: Any) -> None:
         self.check()

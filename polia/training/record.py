@@ -18,7 +18,7 @@ from .rows import CheckedRows
 logger = logging.getLogger(__name__)
 
 # Under others of these, the same completion would mean something else.
-_MEANING = ("instruction", "thinking", "box_frame")
+_MEANING = ("instruction", "system_prompt", "thinking", "box_frame")
 # Under others of these, earlier scores say nothing about which model is best.
 _SCORING = ("metric_for_best_model", "greater_is_better", "evaluation rows")
 _INCIDENTAL = ("output_dir", "resume_from_checkpoint", "run_name", "local_rank", "logging_dir", "disable_tqdm")
@@ -58,7 +58,7 @@ class RunRecord:
         }
         trained = saved_prompt(self.checkpoint) if self.checkpoint else {}
         if trained and args.method_prompt.instruction is None:  # the defaults may have changed since the run began
-            for name in ("instruction", "thinking"):
+            for name in ("instruction", "system_prompt", "thinking"):
                 if getattr(args, name) is None:
                     setattr(method.encoder.settings, name, trained.get(name))
         settings = args.to_dict() | vars(method.encoder.settings) | method.settings

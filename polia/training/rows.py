@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,12 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..data.augment import augmented, usable
 from ..data.fingerprint import digest
-from ..data.images import Size
+from ..data.images import Size, load_image
 from ..data.rows import Row
 from ..data.screening import screen
 from ..data.sources import Rows
-from ..data.split import hold_out, hold_out_by_order
+from ..data.split import hold_out, hold_out_by_order, outside_range
 from ..errors import PoliaError
 from ..models.prompts import Prompt, PromptEncoder
 from .config import TrainingConfig
@@ -35,22 +37,33 @@ class CheckedRows:
         args: TrainingConfig,
         check: Callable[[Row, list[Size]], int | None] = lambda *_: None,
         share: float = 0,
+        *,
+        trains: bool = False,
     ) -> None:
         """`check` raises PoliaError for a row that cannot be used. `share` of the rows are held out."""
+        self._augment, self._seed, varied = (args.augment or ()) if trains else (), args.seed, Counter[str]()
+        self._range = (trains and args.image_range) or [0, 1]
 
         def check_all(row: Row, sizes: list[Size]) -> None:
             length = encoder.check_length(row, sizes, args.max_prompt_length)
             self.extents.add((max(length, check(row, sizes) or 0), len(sizes)))
+            varied.update(usable(row, self._augment) if self._augment else ())
 
         self.source, self._encoder, self._skip_bad, self._share = source, encoder, args.skip_bad_rows, share
         self.extents: set[tuple[int, int]] = set()  # the prompts' numbers of tokens and of images
         progress = not args.disable_tqdm and args.process_index == 0
         screened = screen(source, check_all, skip_bad=args.skip_bad_rows, progress=progress)
         self._sizes_now, self._fingerprints = screened.sizes, screened.fingerprints
+        self._outside = outside_range(screened.fingerprints, *self._range)
         self._split(screened.sizes, *hold_out(screened.fingerprints, share))
+        for name in self._augment:
+            if not varied[name]:
+                raise PoliaError(f"augment {name} has no effect: it could make the answer of every row false")
+            if spared := len(screened.rows) - varied[name]:
+                logger.info("augment %s leaves out %d rows, whose answers it could make false.", name, spared)
 
     def _split(self, sizes: list[Any], held_out: list[int], unused: list[int]) -> None:
-        self._sizes, self.held_out, self.unused, aside = sizes, held_out, unused, {*held_out, *unused}
+        self._sizes, self.held_out, self.unused, aside = sizes, held_out, unused, {*held_out, *unused, *self._outside}
         self.kept = [index for index, own in enumerate(sizes) if own is not None and index not in aside]
 
     def split_as_unrecorded(self) -> None:
@@ -68,12 +81,15 @@ class CheckedRows:
         """What tells these rows from others. With a run's `saved` one, they take up that run's split and sizes."""
         is_same = saved and (saved["share"], len(saved["sizes"])) == (self._share, len(self.source))
         if saved and is_same:
+            if saved.get("range", [0, 1]) == self._range:
+                self._outside = saved.get("outside", [])
             sizes = [own and list(map(tuple, own)) for own in saved["sizes"]]
             self._split(sizes, saved["held_out"], saved.get("unused", []))
         sample = range(0, len(self.source), -(-len(self.source) // _ROWS_IN_DIGEST))
         earlier = saved["fingerprints"] if saved and is_same else [(None, None)] * len(sample)
         fingerprints = list(map(self._fingerprint, sample, earlier))
         split = {"share": self._share, "held_out": self.held_out, "unused": self.unused}
+        split |= {"range": self._range, "outside": self._outside}
         return split | {"fingerprints": fingerprints, "sizes": self._sizes}
 
     def _fingerprint(self, index: int, earlier: Any) -> Any:
@@ -92,17 +108,22 @@ class CheckedRows:
         content = [(x.question, x.answer, x.boxes, [y.name for y in x.images if isinstance(y, Path)]) for x in rows]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
-    def prompt(self, index: int) -> Prompt | None:
-        """None for a row that has gone bad and may be skipped."""
-        return self.attempt(index, partial(self._encode, index))
+    def prompt(self, index: int, epoch: int | None = None) -> Prompt | None:
+        """None for a row that has gone bad and may be skipped. With an `epoch` it is for training, and augmented."""
+        return self.attempt(index, partial(self._encode, index, epoch))
 
-    def _encode(self, index: int) -> Prompt:
-        prompt = self._encoder.encode(self.source[index])
-        if (sizes := [image.size for image in prompt.images]) != self._sizes[index]:
+    def _encode(self, index: int, epoch: int | None) -> Prompt:
+        row = self.source[index]
+        images = tuple(map(load_image, row.images))
+        if (sizes := [image.size for image in images]) != self._sizes[index]:
             raise PoliaError(f"its images' sizes were {self._sizes[index]} when the run began, and are now {sizes}")
         if self._sizes_now[index] is None:
             raise PoliaError("it failed the check at the start of this command")
-        return replace(prompt, index=index)
+        if self._augment and epoch is not None:
+            seed = f"{self._seed} {epoch} {self._fingerprints[index][1]}"
+            row = augmented(replace(row, images=images), self._augment, seed)
+            return replace(self._encoder.encode(row, row.images), index=index)
+        return replace(self._encoder.encode(row, images), index=index)
 
     def attempt(self, index: int, load: Callable[[], Prompt]) -> Prompt | None:
         try:

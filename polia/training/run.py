@@ -30,6 +30,7 @@ from .record import RunRecord
 logger = logging.getLogger(__name__)
 
 _RESCUE_LOCK = ".rescue"
+_REPORT_SECONDS = 30
 
 
 class Run:
@@ -40,6 +41,7 @@ class Run:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._args, self._folder = trainer, trainer.args, Path(trainer.args.output_dir)
         self._checkpointer, self._total_loss = trainer.checkpointer, 0.0
+        self._next_report = time.monotonic() + _REPORT_SECONDS
         self._put_off: set[str] = set()
         self._weights_torn, self._model_saved = False, False
 
@@ -51,6 +53,9 @@ class Run:
     def _log(self, metrics: dict[str, float]) -> None:
         with self._trainer.stops.callbacks():
             self._trainer.log(metrics)
+        if self._args.should_save and (start := time.monotonic()) >= self._next_report:
+            try_report(self._folder)
+            self._next_report = start + max(_REPORT_SECONDS, 100 * (time.monotonic() - start))  # 1% of the time at most
 
     @contextmanager
     def running(self, resume: str | Path | bool | None) -> Iterator[None]:
@@ -64,7 +69,7 @@ class Run:
                 record = self._checkpointer.record = RunRecord(trainer.rows, trainer.method, resume)
             with explain_out_of_memory(trainer.meter, args):
                 self._start(record)
-            self._loader = stack.enter_context(closing(Loader(trainer.rows, trainer.method)))
+            self.loader = stack.enter_context(closing(Loader(trainer.rows, trainer.method)))
             stack.enter_context(trainer.stops.handling_signals())
             stack.callback(self._report)
             try:
@@ -90,6 +95,7 @@ class Run:
             self._checkpointer.restore(record.checkpoint)
             logger.info("Resuming from %s.", record.checkpoint)
         state = trainer.state
+        trainer.method.begin(state)
         state.train_batch_size = args.per_device_train_batch_size
         state.compute_steps(args, max_steps)
         state.init_training_references(trainer, max_steps, math.ceil(max_steps / per_epoch), None)
@@ -115,8 +121,12 @@ class Run:
             control.should_save = "should_save" in owed
             control.should_evaluate = "should_evaluate" in owed and trainer.eval_dataset is not None
             self._log_evaluate_save()
-        elif self._args.eval_on_start:
+        elif self._args.eval_on_start or (self._args.eval_on_start is None and self._evaluates_first):
             self._evaluate()
+
+    @property
+    def _evaluates_first(self) -> bool:
+        return self._trainer.state.global_step == 0 and self._args.eval_strategy != "no" and not self._args.eval_delay
 
     def plans(self) -> Iterator[Plan]:
         trainer, state = self._trainer, self._trainer.state
@@ -126,7 +136,7 @@ class Run:
                 return
             self.notify("on_epoch_begin")
             skipped = steps_done if epoch == first_epoch and not self._args.ignore_data_skip else 0
-            for plan in self._loader.epoch(epoch, skipped, range(state.global_step, state.max_steps)):
+            for plan in self.loader.epoch(epoch, skipped, range(state.global_step, state.max_steps)):
                 self._checkpointer.mark()
                 yield plan
                 if self.is_cut_short:
@@ -231,7 +241,10 @@ class Run:
         elif self._args.load_best_model_at_end and state.best_model_checkpoint:
             self._weights_torn, self._model_saved = True, False  # they are no longer the last step's
             restore_weights(trainer.model, state.best_model_checkpoint)
+            trainer.kept_step = state.best_global_step
         self._save_model()
+        with trainer.stops.together(interruptible=False):
+            trainer.create_model_card()  # again, since the model may have been saved before its last evaluation
         if not has_adapters(trainer.model):  # so that an adapter trained on it next names the right base
             trainer.model.config.name_or_path = trainer.model.name_or_path = str(self._folder.resolve())
         steps, totals = state.global_step - self._first_step, gather_object([self._total_loss])

@@ -1,7 +1,5 @@
 """Keeps a few sampled groups, spread over the run, for its report."""
 
-import base64
-import io
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,13 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from transformers import TrainerCallback
 
-from ..data.rows import Box
 from ..models.prompts import Prompt
 from ..models.vocabulary import Vocabulary
-from ..report.samples import Corners, Group, Picture, Sample, snapshot_files, write_snapshot
+from ..report.pictures import make_picture
+from ..report.samples import Group, Picture, Sample, snapshot_files, write_snapshot
 from ..rollout.reading import Rollout
 from ..run_folder import SAMPLES_PAGE, samples_folder, set_aside
 
@@ -23,8 +20,6 @@ logger = logging.getLogger(__name__)
 
 _GROUPS_PER_SNAPSHOT = 2
 _IMAGES_PER_ROW = 3
-_LONGEST_SIDE = 448
-_LONGEST_LOSSLESS_SIDE = 128  # the page enlarges such a picture, and JPEG's blur would show
 _MOST_TOKENS_JOINED = 8
 
 
@@ -75,15 +70,6 @@ def _thin_out(files: dict[int, Path], limit: int) -> None:
         files.pop(min(gaps, key=gaps.__getitem__, default=steps[0])).unlink()
 
 
-def make_picture(caption: str, image: Image.Image, true_boxes: Sequence[Box] = ()) -> Picture:
-    scale, encoded = min(_LONGEST_SIDE / max(image.size), 1), io.BytesIO()
-    small = image.resize([max(round(side * scale), 1) for side in image.size])  # `thumbnail` can leave a side of 0
-    encoding = "png" if max(small.size) <= _LONGEST_LOSSLESS_SIDE else "jpeg"
-    small.save(encoded, encoding)
-    boxes = [corners(box, image.size) for box in true_boxes]
-    return Picture(caption, *image.size, encoding, base64.b64encode(encoded.getvalue()).decode(), boxes)
-
-
 def prompt_pictures(prompt: Prompt) -> list[Picture]:
     count = len(prompt.images)
     return [
@@ -92,11 +78,6 @@ def prompt_pictures(prompt: Prompt) -> list[Picture]:
         )
         for index, image in enumerate(prompt.images[:_IMAGES_PER_ROW])
     ]
-
-
-def corners(box: Box, size: tuple[int, int]) -> Corners:
-    """A model may write any number, but an edge that is far outside the image need only stay outside."""
-    return [round(min(max(edge, -size[i % 2]), 2 * size[i % 2]), 2) for i, edge in enumerate(box)]
 
 
 def make_sample(

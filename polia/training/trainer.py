@@ -2,9 +2,11 @@
 
 import copy
 import logging
+import sys
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -24,14 +26,18 @@ from ..rollout.reading import Rollout
 from ..rollout.sampler import Sampler
 from .batches import Batch, add_logprobs
 from .checkpoints import Checkpointer
+from .completion_log import CompletionLog
 from .fitting import fit_to_gpu
 from .hub import push_model
 from .in_flight import InFlight
 from .loader import Plan
 from .method import Method
-from .metrics import Meter, MetricsFile, Progress
+from .metrics import Meter, MetricsFile
+from .model_card import write_model_card
 from .offload import WaitingModel
 from .policy import check_models, make_policy, place
+from .progress import Progress, ProgressLines
+from .resampling import refill
 from .rows import CheckedRows
 from .run import Run
 from .snapshots import Snapshots
@@ -43,6 +49,8 @@ logger = logging.getLogger(__name__)
 
 class Trainer(transformers.Trainer):
     """Trains a model with a `Method`, whose `args` are the settings. `PoliaTrainer` explains the other arguments."""
+
+    kept_step: int | None = None  # whose weights the model has, once the best have replaced the last
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Trains, and then saves the model and its processor into the output folder."""
@@ -58,7 +66,11 @@ class Trainer(transformers.Trainer):
                         steps = self._sample(plan, prompts)  # each step's batches of groups
                     if self.in_flight.is_used:
                         self.in_flight.share()
-                    self._score(steps)  # rewards and advantages, or the teacher and the gate
+                    self._reward(sampled := [batch for step in steps for batch in step])  # and advantages
+                    if self.args.resampling_rounds:
+                        steps = self._resample(run, plan, steps)
+                    self._score(steps)  # the reference model, or the teacher and the gate
+                    self._show(sampled)  # not their replacements, which would bias the log
                 else:
                     steps = self._demonstrate(prompts)
                 for number, batches in enumerate(steps):
@@ -98,9 +110,30 @@ class Trainer(transformers.Trainer):
         else:
             groups = iter(sampler.sample(prompts, args.group_size, args.temperature, seed, on_finished))
         self.meter.add_slowest("decode_steps", sampler.backend.decode_steps - steps_before)
-        self.sampler.sleep()
-        sampled = {"temperature": args.temperature, "excluded_ids": self.sampler.excluded_ids}
-        return [[Batch(args, list(islice(groups, len(batch))), sampled) for batch in step] for step in steps]
+        if not args.resampling_rounds:
+            sampler.sleep()
+        return [[self._batch(list(islice(groups, len(batch)))) for batch in step] for step in steps]
+
+    def _batch(self, groups: list[list[Rollout]]) -> Batch:
+        sampled = {"temperature": self.args.temperature, "excluded_ids": self.sampler.excluded_ids}
+        return Batch(self.args, groups, sampled | ({"top_p": self.args.nucleus} if self.args.nucleus < 1 else {}))
+
+    def _resample(self, run: Run, plan: Plan, steps: list[list[Batch]]) -> list[list[Batch]]:
+        args, sampler, step = self.args, self.sampler, self.state.global_step
+        rng, steps_before = Random(f"resample {args.seed} {step} {args.process_index}"), sampler.backend.decode_steps
+
+        def draw(count: int) -> list[Batch]:
+            prompts = run.loader.extra(count, plan.place[0], step, rng)
+            groups = sampler.sample(prompts, args.group_size, args.temperature, rng.getrandbits(32))
+            self.method.reward(batches := [self._batch([group]) for group in groups])
+            self.meter.count("resampled_groups", len(groups))
+            return batches
+
+        with self.stops.together(), self.meter.timing("rollout"):
+            steps = [refill(batches, args.resampling_rounds, draw) for batches in steps]
+            self.meter.add_slowest("decode_steps", sampler.backend.decode_steps - steps_before)
+            sampler.sleep()
+        return steps
 
     def _demonstrate(self, steps: list[list[list[Prompt]]]) -> list[list[Batch]]:
         def group(prompt: Prompt) -> list[Rollout]:
@@ -108,11 +141,13 @@ class Trainer(transformers.Trainer):
 
         return [[Batch(self.args, list(map(group, batch))) for batch in step] for step in steps]
 
+    def _reward(self, batches: list[Batch]) -> None:
+        with self.stops.together(), self.meter.timing("score"):
+            self.method.reward(batches)
+            self.meter.add_all(self._metrics([rollout for batch in batches for rollout in batch.rollouts]))
+
     def _score(self, steps: list[list[Batch]]) -> None:
         method, timing, batches = self.method, self.meter.timing, [batch for step in steps for batch in step]
-        with self.stops.together(), timing("score"):
-            method.reward(batches)
-            self.meter.add_all(self._metrics([rollout for batch in batches for rollout in batch.rollouts]))
         with self.stops.interruptible():
             if method.aux_phase:
                 with timing(method.aux_phase), ExitStack() as stack:
@@ -122,9 +157,12 @@ class Trainer(transformers.Trainer):
             if steps[1:] and method.has_ratio:
                 with timing("old_policy"):
                     add_logprobs("old_logprobs", self.args, self.model, batches[len(steps[0]) :])
+
+    def _show(self, batches: list[Batch]) -> None:
         for batch in batches:
             self.meter.add_all(batch.metrics)
-            self.snapshots.offer(self.state.global_step, method.shown_groups(batch))
+            self.snapshots.offer(self.state.global_step, self.method.shown_groups(batch))
+            self.completion_log.offer(batch)
 
     def _metrics(self, rollouts: list[Rollout]) -> dict[str, list[float]]:
         return {name: x for name, x in self.evaluator.metrics(rollouts).items() if name not in self.method.unscored}
@@ -158,11 +196,8 @@ class Trainer(transformers.Trainer):
             self.job = fit_to_gpu(method, config, self.sampler, extents, **work)
 
         self.evaluator = Evaluator(self.sampler, args.per_device_eval_batch_size)
-        self.meter, self.stops, self.snapshots = (
-            Meter(),
-            Stops(args.process_index, args.world_size, bool(args.shard)),
-            Snapshots(args),
-        )
+        self.meter, self.snapshots = Meter(), Snapshots(args)
+        self.stops = Stops(args.process_index, args.world_size, bool(args.shard))
         with explain_out_of_memory(self.meter, args):
             self.model = policy = make_policy(model, config, args, self.encoder)
             self.sampler.attach(policy, args.compute_dtype, args.seed, shard=bool(args.shard))
@@ -184,14 +219,18 @@ class Trainer(transformers.Trainer):
         )
         # Trainer turns the KV cache off in the config, which the saved model would inherit.
         self.args, policy.config.use_cache = args, use_cache
+        self.completion_log = CompletionLog(self.callback_handler.callbacks)
+        if method.on_policy and args.log_completions:
+            self.add_callback(self.completion_log)
         if self.pop_callback(ProgressCallback):
-            self.add_callback(Progress())
+            self.add_callback(Progress() if sys.stderr.isatty() else ProgressLines())
 
     def _check_rows(self, train_rows: Any, eval_rows: Any) -> None:
         args, method = self.args, self.method
         evaluates = args.eval_strategy != IntervalStrategy.NO or args.eval_on_start
         share = args.eval_share if evaluates and eval_rows is None else 0
-        self.rows = CheckedRows(train_rows.without(*method.unread_columns), self.encoder, args, method.check_row, share)
+        train_rows = method.read_rows(train_rows)
+        self.rows = CheckedRows(train_rows, self.encoder, args, method.check_row, share, trains=True)
         self._eval_rows = None if eval_rows is None else CheckedRows(eval_rows, self.encoder, args)
         if self._eval_rows:
             method.settings["evaluation rows"] = digest([x for x, _ in self._eval_rows.identify(None)["fingerprints"]])
@@ -243,6 +282,7 @@ class Trainer(transformers.Trainer):
             raise PoliaError("the rows are checked when the trainer is made, so they cannot be replaced; make another")
         self._show_rows()  # a resume may have brought its own split
         self.meter.clear()
+        self.kept_step = None
         self.in_flight = InFlight(self.sampler, self.args)
         if not hasattr(self, "updater"):
             if vllm := self.sampler.uses_vllm and self.method.on_policy:
@@ -295,6 +335,11 @@ class Trainer(transformers.Trainer):
         self.checkpointer.save_model(Path(output_dir or self.args.output_dir))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def create_model_card(self, **metadata: Any) -> None:
+        """Every saved model has one. `metadata`, such as a license, goes into its header."""
+        if self.args.should_save:
+            write_model_card(self, Path(self.args.output_dir), Path(self.args.output_dir), **metadata)
 
     def push_to_hub(self, commit_message: str | None = "End of training", blocking: bool = True, **options: Any) -> Any:
         """As Trainer's, but what a resume has set aside stays here."""

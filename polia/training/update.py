@@ -48,7 +48,7 @@ class Updater:
             _keep_one_gradient(batches)
         work: list[Work] = [(batch, micro_batch) for batch in batches for micro_batch in batch.split(self._model)]
         if aggregation == "constant":
-            count = sum(len(batch.mask) for batch in batches) * args.max_completion_length
+            count = sum(batch.counted for batch in batches) * args.max_completion_length
         else:
             count = int(sum(count_denominator(batch.mask, aggregation) for batch in batches))
         lengths, counts = zip(*gather_object([(len(work), count)]), strict=True)

@@ -1,8 +1,10 @@
 """Real TRL training on a small vision-language model, with and without the swapped import."""
 
+import copy
 import json
 import logging
 import math
+import re
 
 import pytest
 import torch
@@ -19,6 +21,9 @@ from peft import LoraConfig  # noqa: E402
 from polia.adapters.trl import GRPOTrainer  # noqa: E402
 
 GROUP_SIZE = 8
+# Means of each micro-batch's mean, or extreme, which move a little when rollouts change places.
+BY_MICRO_BATCH = re.compile("time|clip_ratio|entropy|kl")
+LORA = {"peft_config": LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)}
 REUSE = {"num_iterations": 2, "epsilon": 0.05}
 
 
@@ -26,7 +31,7 @@ def length_reward(completions, **_):
     return [float(len(completion[0]["content"]) % 5) for completion in completions]
 
 
-def make_trainer(kind, folder, family="qwen3_vl", boxes=None, extra=(), **settings):
+def make_trainer(kind, folder, family="qwen3_vl", boxes=None, extra=(), text_rows=0, **settings):
     model, processor = boxy_model(family)
     # Random bytes are not text, and a placeholder is not a completion.
     banned = [
@@ -42,6 +47,7 @@ def make_trainer(kind, folder, family="qwen3_vl", boxes=None, extra=(), **settin
         | ({} if boxes is None else {"boxes": boxes})
         for number in (1, 2)
     ]
+    rows += [{"prompt": [{"role": "user", "content": "No image?"}], "image": None}] * text_rows
     defaults = {"num_generations": GROUP_SIZE, "per_device_train_batch_size": GROUP_SIZE, "max_completion_length": 5}
     defaults |= {"gradient_accumulation_steps": 2, "max_steps": 3, "optim": "sgd", "learning_rate": 0.05}
     defaults |= {"max_grad_norm": 0, "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
@@ -56,7 +62,24 @@ def make_trainer(kind, folder, family="qwen3_vl", boxes=None, extra=(), **settin
     return trainer
 
 
+def share_rollouts(ours, theirs):
+    """Ours samples with its own decoder, and theirs is given those tokens. Both then shuffle alike."""
+    sample, sampled = ours._generate_single_turn, []
+
+    def record(*arguments):
+        sampled.append(copy.deepcopy(result := sample(*arguments)))
+        torch.manual_seed(ours.state.global_step)
+        return result
+
+    def replay(*_):
+        torch.manual_seed(theirs.state.global_step)
+        return sampled.pop(0)
+
+    ours._generate_single_turn, theirs._generate_single_turn = record, replay
+
+
 def assert_same_training(ours, theirs):
+    share_rollouts(ours, theirs)
     for trainer in (ours, theirs):
         torch.manual_seed(0)
         trainer.train()
@@ -64,7 +87,7 @@ def assert_same_training(ours, theirs):
     for own, expected in zip(ours.recorder.gradients, theirs.recorder.gradients, strict=True):
         assert reference.relative_error(own, expected) < 1e-5
     for own, expected in zip(ours.state.log_history[:3], theirs.state.log_history, strict=False):
-        expected = {name: value for name, value in expected.items() if "time" not in name}
+        expected = {name: value for name, value in expected.items() if not BY_MICRO_BATCH.search(name)}
         assert {name: own[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5, nan_ok=True)
 
 
@@ -80,17 +103,73 @@ def assert_same_training(ours, theirs):
             None,
         ),
         ({"loss_type": "bnpo", "beta": 0.1, "extra": {"peft_config": LoraConfig(target_modules=["q_proj"])}}, None),
+        ({"beta": 0.1, "text_rows": 2, **REUSE}, None),
+        ({"beta": 0.1, "text_rows": 2, "extra": LORA, "gradient_checkpointing": True, "family": "qwen3_5"}, None),
+        ({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "family": "qwen2_vl"}, None),
         ({"loss_type": "sapo", "entropy_coef": 0.1, **REUSE}, "loss_type sapo"),
         ({"cast_lm_head_to_fp32": True}, "cast_lm_head_to_fp32"),
     ],
     ids=lambda value: value.get("loss_type", "default") if isinstance(value, dict) else str(value),
 )
-def test_the_swap_changes_no_gradient_and_no_metric(tmp_path, settings, fallback, caplog):
+def test_the_swap_changes_no_gradient(tmp_path, settings, fallback, caplog):
     with caplog.at_level(logging.WARNING, "polia"):
         ours = make_trainer(GRPOTrainer, tmp_path / "ours", **settings)
     assert ours.fuses_loss == (fallback is None)
     assert (fallback or "") in caplog.text
     assert_same_training(ours, make_trainer(trl.GRPOTrainer, tmp_path / "theirs", **settings))
+
+
+def test_the_swap_keeps_a_tool_mask(tmp_path):
+    def with_tool_mask(trainer):
+        generate = trainer._generate
+
+        def masking(prompts):
+            prompt_ids, completion_ids, _, *others = generate(prompts)
+            return prompt_ids, completion_ids, [[int(t != 1) for t in range(len(x))] for x in completion_ids], *others
+
+        trainer._generate = masking
+        return trainer
+
+    pair = (make_trainer(kind, tmp_path / kind.__module__, beta=0.1) for kind in (GRPOTrainer, trl.GRPOTrainer))
+    assert_same_training(*map(with_tool_mask, pair))
+
+
+def test_each_image_runs_once_in_each_pass(tmp_path, caplog):
+    trainer, images = make_trainer(GRPOTrainer, tmp_path, beta=0.1, max_steps=1), []
+    for model in (trainer.model, trainer.ref_model):
+        model.model.visual.register_forward_hook(
+            lambda _, __, named, ___: images.extend(named["grid_thw"]), with_kwargs=True
+        )
+    trainer.train()
+    assert len(images) == 2 * len(["sampling", "reference", "update"])
+    assert "once per group in the update and in the old and reference passes, and in sampling." in caplog.text
+
+
+def test_the_decoder_samples_what_generate_does(tmp_path):
+    """With a nucleus of one token, both are greedy."""
+    sampled = []
+    for kind in (GRPOTrainer, trl.GRPOTrainer):
+        trainer = make_trainer(kind, tmp_path / kind.__module__, top_p=1e-6, text_rows=1)
+        trainer.model.train()
+        batch = trainer._generate_and_score_completions(
+            [row for row in trainer.train_dataset for _ in range(GROUP_SIZE)]
+        )
+        sampled.append([batch[name].tolist() for name in ("prompt_ids", "completion_ids", "completion_mask")])
+    assert sampled[0] == sampled[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "line"),
+    [
+        ({"top_k": 5}, "sampling stays TRL's, because of top_k"),
+        ({"family": "llava"}, "the model type llava rules out sharing"),
+        ({"loss_type": "bnpo"}, "loss_type bnpo needs TRL's shuffled micro-batches"),
+        ({"per_device_train_batch_size": 4}, "A micro-batch holds only 4 of a group"),
+    ],
+)
+def test_the_start_up_line_says_what_is_not_shared(tmp_path, settings, line, caplog):
+    make_trainer(GRPOTrainer, tmp_path, **settings)
+    assert line in caplog.text
 
 
 @pytest.mark.parametrize(("family", "frame"), [("qwen3_vl", None), ("qwen2_5_vl", "thousandths")])
@@ -171,6 +250,7 @@ def test_vllms_token_weights_are_fused(tmp_path):
     gradients = []
     for kind in (GRPOTrainer, trl.GRPOTrainer):
         settings = {"vllm_importance_sampling_mode": "token_truncate", "vllm_importance_sampling_clip_max": 1.2}
+        settings["top_k"] = 50  # so that both sample with `generate`
         trainer = make_trainer(kind, tmp_path / kind.__module__, **settings)
         trainer.model.train()
         torch.manual_seed(0)

@@ -60,6 +60,8 @@ def test_an_unread_answer_gives_no_box():
         ({"answer": "1, 2, 3, 4", "boxes": [BOX]}, "1, 2, 3, 4"),
         ({"reward_model": {"style": "rule", "ground_truth": 7}}, "7"),
         ({"reward_model": '{"ground_truth": "<answer>pear</answer>"}'}, "pear"),
+        ({"solution": "pear"}, "pear"),
+        ({"reward_model.ground_truth": "pear"}, "pear"),
         ({"answer": "pear", "reward_model": {"ground_truth": "fig"}}, "pear"),
     ],
 )
@@ -72,14 +74,10 @@ def test_the_reference_is_the_bare_answer(labels, answer):
 @pytest.mark.parametrize(
     ("record", "named"),
     [
-        (ROW | {"choices": ["fig", "pear"], "answer": "B"}, "'choices'"),
         (ROW | {"question": "A fig or a pear?", "Options": ["fig", "pear"], "answer": 1}, "'Options'"),
         (ROW | {"A": "fig", "B": "pear", "answer": "A"}, "'A'"),
         (ROW | {"option_a": "fig", "option_b": "pear"}, "'option_a'"),
-        (ROW | {"system": "Be kind."}, "'system'"),
-        (ROW | {"system_prompt": "Be kind."}, "'system_prompt'"),
         (ROW | {"image_2": "a.png"}, "'image_2'"),
-        ({"question": "Which fruit?", "image_1": "a.png"}, "'image_1'"),
         ({"question": "Which fruit?", "frames": ["a.png"]}, "'frames'"),
         ({"question": "Which fruit?", "video": "a.mp4"}, "'video'"),
         ({"question": "<image>\nWhich fruit?"}, "<image>"),
@@ -87,8 +85,6 @@ def test_the_reference_is_the_bare_answer(labels, answer):
         (ROW | {"objects": {"name": ["pear"], "bbox": [BOX]}}, "'objects"),
         (ROW | {"annotations": [{"box_2d": BOX}]}, "'annotations"),
         (ROW | {"target_bbox": BOX}, "'target_bbox'"),
-        (ROW | {"solution": "pear"}, "'solution'"),
-        (ROW | {"reward_model.ground_truth": "pear"}, "'reward_model.ground_truth'"),
         (ROW | {"answer": "<answer>fig</answer><answer>pear</answer>"}, "several <answer>"),
     ],
 )
@@ -103,9 +99,7 @@ def test_content_that_would_be_lost_is_refused_by_name(tmp_path, suffix, record,
     ("record", "named"),
     [
         ({"prompt": [USER], "views": ["a.png"]}, "1 <image> placeholders"),
-        ({"prompt": [{"role": "system", "content": "Be kind."}, USER], "image": "a.png"}, "--instruction"),
-        (ROW | {"prompt": [{"role": "system", "content": "Be kind."}, USER]}, "system prompt in 'prompt'"),
-        (ROW | {"reward_model": {"ground_truth": ["fig", "pear"]}}, "'reward_model.ground_truth' must be"),
+        (ROW | {"reward_model": {"ground_truth": {"fig": 1}}}, "'reward_model.ground_truth' must be"),
         ({"question": "Sort them.", "answer": [1, 2, 3, 4]}, "the row has no image"),
     ],
 )

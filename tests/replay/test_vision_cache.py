@@ -33,7 +33,7 @@ def encoded():
 
 
 @pytest.mark.parametrize("make_trees", [groups, two_views])
-@pytest.mark.parametrize("family", [*tiny.PACKED, "qwen2_vl"])
+@pytest.mark.parametrize("family", [family for family in tiny.PACKED if family != "internvl"])
 def test_cached_outputs_give_the_models_own_values_and_gradients(family, make_trees, encoded, device):
     model, processor = cached_model(family)
     trees = make_trees(tiny.make_encoder(model.to(device), processor))

@@ -20,10 +20,11 @@ from polia.models.vocabulary import Vocabulary
 from polia.report import charts
 from polia.report.log import Series, read_log
 from polia.report.page import write_report
+from polia.report.pictures import corners, make_picture
 from polia.report.samples import Group, Sample, WrittenBox, read_snapshots, snapshot_files, write_snapshot
 from polia.report.tokens import stretches
 from polia.run_folder import samples_folder
-from polia.training.snapshots import Snapshots, corners, make_picture, token_texts
+from polia.training.snapshots import Snapshots, token_texts
 from tests import ROOT, reference, tiny
 from tests.pages import Page, decoded, full_report
 from tests.trainers import BOXES, ROWS, length_reward, make_trainer

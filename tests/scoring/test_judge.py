@@ -7,7 +7,8 @@ import pytest
 
 from polia import Judge, PoliaError, Row
 from polia.cli import main
-from polia.method.rewards import WeightedRewards
+from polia.method.reward_calls import Case
+from polia.method.weighted_rewards import WeightedRewards
 from tests import tiny
 from tests.judge_server import KEY, judge_server
 from tests.trainers import logged
@@ -99,8 +100,9 @@ def test_no_other_services_credentials_are_sent(server, monkeypatch):
 
 def test_it_stands_in_for_the_answer_reward(server):
     rewards = WeightedRewards([Judge(server.url, "m")], None)
-    assert rewards.needs_answers
-    assert rewards(["<answer>0.5</answer>"], [ROW]) == ([0.75], {"judge": [0.5]})
+    with pytest.raises(PoliaError, match="which the judge reward needs"):
+        rewards.check_row(Row("?"))
+    assert rewards([Case("<answer>0.5</answer>", ROW)]) == ([0.75], {"judge": [0.5]})
 
 
 @pytest.mark.parametrize(

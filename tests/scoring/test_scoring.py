@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polia import PoliaError, Row, answer_reward, format_reward
-from polia.method.rewards import WeightedRewards
+from polia.method.reward_calls import Case
+from polia.method.weighted_rewards import WeightedRewards
 from polia.models.prompts import Prompt
 from polia.rollout.interface import Completion
-from polia.rollout.reading import read_rollout
+from polia.rollout.reading import Rollout, read_rollout
 from polia.scoring.boxes import find_boxes, union_iou
 from tests import tiny
 
@@ -57,8 +58,8 @@ def test_a_megabyte_of_near_misses_is_scored(unit):
 def test_a_bare_list_must_lie_within_the_frame():
     texts, rows, frames = ["[0, 0, 500, 1500]"] * 2, [Row("?")] * 2, [(500, 1500), (1500, 500)]
     assert [len(find_boxes(texts[0], frame)) for frame in frames] == [1, 0]
-    prompts = [Prompt(row, None, frame, frame) for row, frame in zip(rows, frames, strict=True)]
-    assert WeightedRewards([format_reward], None)(texts, rows, prompts)[0] == [0.25, 0]
+    rollouts = [Rollout(Prompt(rows[0], None, frame, frame), None, texts[0], [], []) for frame in frames]
+    assert format_reward(texts, rows, rollouts) == [0.25, 0]
 
 
 def test_a_rollouts_boxes_are_read_in_its_own_frame():
@@ -155,10 +156,10 @@ def test_format_reward(text, score):
     assert format_reward([text], [Row("?")]) == [score]
 
 
-def test_default_weights_and_a_missing_term():
+def test_default_weights_and_a_term_that_does_not_apply():
     rewards = WeightedRewards([answer_reward, format_reward], None)
-    totals, terms = rewards(["<answer>2"] * 2, [Row("?", answer="2"), Row("?")])
-    assert totals == pytest.approx([1.5 + 0.25, math.nan], nan_ok=True)
+    totals, terms = rewards([Case("<answer>2", row) for row in (Row("?", answer="2"), Row("?"))])
+    assert totals == [1.5 + 0.25, 0.25]
     assert terms["format"] == [0.25, 0.25]
 
 
@@ -175,7 +176,7 @@ def test_a_reward_that_returns_nonsense_is_named(returned, message):
         return returned
 
     with pytest.raises(PoliaError, match=f"reward odd .*{message}"):
-        WeightedRewards([odd_reward], None)(["text"], [Row("?")])
+        WeightedRewards([odd_reward], None)([Case("text", Row("?"))])
 
 
 def test_a_reward_that_edits_its_lists_changes_nothing_else():
@@ -184,6 +185,6 @@ def test_a_reward_that_edits_its_lists_changes_nothing_else():
         rows.clear()
         return [0]
 
-    completions, rows = ["<answer>2</answer>"], [Row("?", answer="2")]
-    assert WeightedRewards([editing, answer_reward], None)(completions, rows)[0] == [1.5]
-    assert (completions, len(rows)) == (["<answer>2</answer>"], 1)
+    assert WeightedRewards([editing, answer_reward], None)([Case("<answer>2</answer>", Row("?", answer="2"))])[0] == [
+        1.5
+    ]

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...data.rows import parse_row
+from ...data.parsing import parse_row
 from ...errors import PoliaError
-from ...method.rewards import BUILT_IN_REWARDS, WeightedRewards
+from ...method.reward_calls import Case
+from ...method.rewards import DEFAULT_REWARDS
+from ...method.weighted_rewards import WeightedRewards
 
 
 def compute_score(
@@ -18,5 +20,5 @@ def compute_score(
     row = parse_row({"question": question or "?", "answer": ground_truth}, Path())
     if row.answer is None:
         raise PoliaError(f"a row of {data_source} has no reward_model.ground_truth, which the answer reward needs")
-    totals, terms = WeightedRewards(list(BUILT_IN_REWARDS.values()), reward_weights)([solution_str], [row])
+    totals, terms = WeightedRewards(DEFAULT_REWARDS, reward_weights)([Case(solution_str, row)])
     return {"score": totals[0], "acc": terms["answer"][0], "format": terms["format"][0]}

@@ -10,7 +10,8 @@ from PIL import ExifTags, Image
 
 from ...data.boxes import fit_to_image
 from ...data.images import Size
-from ...data.rows import Row, parse_row
+from ...data.parsing import parse_row
+from ...data.rows import Row
 from ...errors import PoliaError
 
 _UNREAD = ("prompt", "raw_prompt", "image")

@@ -10,12 +10,13 @@ from tensordict import TensorDict
 from verl.trainer.ppo.v1.trainer_base import register_trainer
 
 from ...errors import PoliaError
-from ...method.advantages import AdvantageSettings, compute_advantages
-from ...models.families import BoxFrame
+from ...method.advantages import compute_advantages
+from ...method.options import AdvantageSettings
 from ...models.prompts import Prompt, PromptSettings, frame_size
 from ...models.vocabulary import Vocabulary
 from ...rollout.reading import Rollout, read_written
 from ...segments import Segment
+from ...settings.options import BoxFrame
 from .samples import read_sample
 from .settings import read_section, require
 from .steps import GroupTrainer, means

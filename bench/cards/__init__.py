@@ -1,0 +1,1 @@
+"""Both methods on a pretrained model and real photographs. docs/photographs.md gives the method."""
