@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+VERL := .venv-verl
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-verl lint bench
 
 install: $(INSTALLED)
 
@@ -16,6 +17,16 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+
+# verl needs an older transformers than the trainers, and does not start beside TRL.
+$(VERL)/.installed: tests/verl-requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(VERL)
+	$(VERL)/bin/python -m pip install -r tests/verl-requirements.txt
+	$(VERL)/bin/python -m pip install --no-deps -e .
+	touch $@
+
+test-verl: $(VERL)/.installed
+	OMP_NUM_THREADS=1 $(VERL)/bin/python -m pytest tests/adapters/test_verl.py tests/adapters/test_verl_jobs.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -200,11 +200,13 @@ def polia_trainer(work, processor, folder, method, parts, vllm=False, **settings
     return trainer, StepClock(work.steps)
 
 
-def trl_trainer(work, processor, folder, method, parts, vllm=False, weights=torch.float32, our_loss=False, **settings):
+def trl_trainer(
+    work, processor, folder, method, parts, vllm=False, weights=torch.float32, our_import=False, **settings
+):
     import datasets
     import trl
 
-    if our_loss:
+    if our_import:
         from polia.adapters.trl import GRPOTrainer
     else:
         from trl import GRPOTrainer
@@ -267,7 +269,7 @@ def time_steps(work, side, method, folder, callbacks=(), **settings):
     """`side` is polia or trl, `method` default, grpo or distill. On a GPU each gets the largest batches that fit."""
     processor = shapes.make_processor(work.shape)
     make_trainer = polia_trainer if side == "polia" else trl_trainer
-    parts, most = (1, work.prompts) if side == "polia" else (_trl_parts(work), work.rollouts)
+    parts, most = (1, work.prompts) if side == "polia" else (_trl_parts(work, **settings), work.rollouts)
     # cuDNN's attention builds a plan for each new length, which would slow `generate` down.
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     modeling = import_module(f"transformers.models.{work.shape.family}.modeling_{work.shape.family}")
@@ -314,9 +316,9 @@ def _peak_memory():
     return {"peak_bytes": 1024 * int(re.search(r"VmHWM:\s*(\d+)", _PEAK_RESET.with_name("status").read_text())[1])}
 
 
-def _trl_parts(work):
-    """Where the search starts. A CPU is fastest with activations that stay in its cache."""
-    return 1 if ON_GPU else work.rollouts
+def _trl_parts(work, our_import=False, **_):
+    """Where the search starts. A CPU is fastest with activations that stay in its cache, unless a group shares them."""
+    return 1 if ON_GPU else work.prompts if our_import else work.rollouts
 
 
 def train(trainer, clock, callbacks, must_move=True):

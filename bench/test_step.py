@@ -17,7 +17,7 @@ ROWS = {
     "default-trl": _LIGER | {"weights": torch.bfloat16} if ON_GPU else {},
     "grpo-polia": {},
     "grpo-trl": {},
-    "grpo-trl_with_our_loss": {"our_loss": True},
+    "grpo-trl_with_our_import": {"our_import": True},
     "grpo-trl_liger": _LIGER,
     "grpo-trl_liger_bf16_weights": _LIGER | {"weights": torch.bfloat16},
     "distill-polia_sampled": {"loss": "sampled"},

@@ -41,11 +41,16 @@ def holds_model(folder: Path) -> bool:
     return any((folder / name).exists() for name in MODEL_MARKERS)
 
 
+def has_logged_steps(folder: Path) -> bool:
+    """The evaluation before the first step does not count: a run that fails there has nothing to lose."""
+    log = folder / METRICS_FILE
+    return log.is_file() and any(not line.startswith(b'{"step": 0,') for line in log.read_bytes().splitlines())
+
+
 def refuse_used_folder(folder: Path) -> None:
     if folder.is_file():
         raise PoliaError(f"output_dir {folder} is a file")
-    log = folder / METRICS_FILE
-    if (log.is_file() and log.stat().st_size) or holds_model(folder) or any(folder.glob("checkpoint-*")):
+    if has_logged_steps(folder) or holds_model(folder) or any(folder.glob("checkpoint-*")):
         raise PoliaError(f"{folder} already holds a run or a model; choose another output_dir, or resume that run")
     read_record(folder)  # ours may be there, from a run that ended before its first step
     if own := next((path for path in folder.glob("*") if _MODEL_FILES.fullmatch(path.name)), None):

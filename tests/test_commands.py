@@ -12,6 +12,7 @@ from polia.cli import main
 from polia.method.options import TrainInputs
 from polia.settings.parser import parse_settings
 from tests import ROOT, tiny
+from tests.pages import Page
 from tests.trainers import logged
 
 PHOTOS = str(ROOT / "examples" / "photos.jsonl")
@@ -70,6 +71,8 @@ def test_every_value_in_a_recipe_means_what_was_typed(tmp_path):
         ("box_frame: pixel", [], "box_frame must be one of resized, thousandths"),
         ("omega: 1\n\tseed: 2", [], "at line 2"),
         ("omega: 1", ["--groupsize", "4"], "unknown option --groupsize; did you mean group_size?"),
+        ("beta: 0.1", [], "that is TRL's name, and ours is kl_coef"),
+        ("omega: 1", ["--num_generations", "4"], "that is TRL's name, and ours is group_size"),
         ("omega: 1", ["--rewards", "length"], "reward length is not one of answer, format"),
         ("omega: 1", ["--rewards", "judge"], "needs judge_url and judge_model"),
         ("omega: 1", ["--data", "gone.jsonl"], "gone.jsonl does not exist"),
@@ -91,6 +94,25 @@ def test_help(command, capsys):
     assert "--output_dir" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("polia train --help", r"(?s)Model and data:.*Rewards and advantages:.*--loss_type.*--max_steps"),
+        ("vzero train --help", "The teacher and the gate:"),
+        ("polia eval --help", "--benchmark"),
+        ("polia ask --model ./gone --image a.png --question Why", "there is no such folder"),
+        ("polia warmup --model m --data gone.jsonl --output_dir o", "gone.jsonl does not exist"),
+        ("polia train --lerning_rate 1", "did you mean learning_rate"),
+    ],
+)
+def test_help_and_a_wrong_flag_or_path_load_no_heavy_library(command, expected):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", *command.split()], capture_output=True, text=True
+    )
+    assert re.search(expected, result.stdout + result.stderr)
+    assert not re.search(r"\| +(torch|transformers|datasets|scipy|numpy)$", result.stderr, re.M)
+
+
 @pytest.fixture
 def saved_model(tmp_path):
     for part in tiny.make_model("qwen2_5_vl"):
@@ -102,15 +124,22 @@ def test_warmup_then_train_with_a_reward_from_a_file(tmp_path, saved_model):
     (tmp_path / "mine.py").write_text("def short(completions, rows):\n    return [-len(c) for c in completions]\n")
     shared = ["--data", PHOTOS, "--max_steps", "2", "--max_completion_length", "6"]
     warm = ["--model", str(saved_model), "--output_dir", str(tmp_path / "warm"), "--max_pixels", "9000"]
-    assert main(["warmup", *warm, "--instruction", "Look.", *shared]) == 0
+    assert main(["warmup", *warm, "--instruction", "Look.", "--system_prompt", "Be brief.", *shared]) == 0
     train = ["--model", str(tmp_path / "warm"), "--output_dir", str(tmp_path / "out"), "--dataloader_num_workers", "1"]
     assert main(["train", *train, "--rewards", "answer", f"{tmp_path}/mine.py:short", *shared]) == 0
 
     lines = logged(tmp_path / "out")
-    assert lines[0]["reward/short"] == lines[0]["reward"] < 0
-    assert any("eval_iou" in line for line in lines)
+    assert lines[1]["reward/short"] == lines[1]["reward"] < 0
+    assert [line["step"] for line in lines if "eval_iou" in line] == [0, 2]
     saved = json.loads((tmp_path / "out" / "config.json").read_text())["polia"]
     assert (saved["instruction"], saved["max_pixels"], saved["box_frame"]) == ("Look.", 9000, "resized")
+    assert saved["system_prompt"] == "Be brief."
+    settings = Page(tmp_path / "out" / "_report.html").text
+    assert "Be brief." in settings and "dataloader_num_workers" in settings
+
+    assert main(["report", str(tmp_path / "warm"), str(tmp_path / "out"), "--output", str(tmp_path / "both.html")]) == 0
+    both = Page(tmp_path / "both.html").text
+    assert re.search(r"method\s*warmup\s*polia", both) and "Be brief." not in both and "Held out" in both
 
 
 def test_the_demo_runs_offline_as_a_program(tmp_path):

@@ -17,6 +17,7 @@ import vzero.cli
 from polia.evaluation.benchmarks import BENCHMARKS
 from polia.models import families
 from tests import ROOT, tiny
+from tests.data import labelled
 from tests.evaluation.parrot import save_parrot
 from tests.evaluation.published import CASES, publish
 from tests.judge_server import judge_server
@@ -32,6 +33,7 @@ _TRAINING = "--max_steps 2 --max_completion_length 2 --gradient_accumulation_ste
 SHORTER = {
     "train": _TRAINING,
     "warmup": "--max_steps 1 --max_completion_length 2",
+    "ask": "--max_completion_length 2",
     "prepare": "--max_completion_length 2",
     "eval": "--max_completion_length 2 --max_pixels 4096",  # the small SmolVLM's tiles are 32 pixels wide
 }
@@ -67,6 +69,9 @@ def stand_ins(tmp_path_factory):
     for name in ("examples", "recipes"):
         shutil.copytree(ROOT / name, folder / name)
 
+    for split in ("train", "test"):
+        labelled.write_sets(folder / "cards/images" / split, labelled.random_scenes(12))
+    tiny.noise(64, 64).save(folder / "cards/images/test/IMG_2383.JPG")
     tiny.noise(64, 64).save(folder / "image.png")
     question = {"image": str(folder / "image.png"), "question": "What?"}
     row = question | {"answer": "2", "boxes": [[4, 4, 30, 30]]}
@@ -87,6 +92,7 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     if page.name == "report.md":  # it starts from the run of another page
         assert polia.cli.main([*next(examples(ROOT / "docs/training.md"))[1:], *_TRAINING.split()]) == 0
+        shutil.copytree("runs/first", "runs/second")
     with judge_server(monkeypatch) as judge:
         judge.reply = lambda _: "1"
         for example in examples(page):

@@ -77,7 +77,8 @@ def test_an_evaluation_opens_and_needs_no_row_answered_again(format_1, monkeypat
     monkeypatch.setattr(TransformersRollout, "extend", None)
     assert main(f"eval {COMMON} --output_dir evaluation --rollout transformers".split()) == 0
     now, before = (Path(name, "rows", "predictions.jsonl").read_text() for name in ("evaluation", "before"))
-    assert list(map(json.loads, now.splitlines())) == list(map(json.loads, before.splitlines()))
+    for own, old in zip(*(map(json.loads, text.splitlines()) for text in (now, before)), strict=True):
+        assert own.items() >= old.items()
     assert main(["compare", "before", "evaluation"]) == 0
 
 

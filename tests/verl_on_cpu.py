@@ -95,11 +95,11 @@ class Recorder(BaseRollout):
     async def update_weights(self, weights, global_steps, **_):
         weights = dict(weights)
         if global_steps and dist.get_rank() == 0:
-            keys = [key for key, tag in transfer_queue.kv_list("train")["train"].items() if not tag.get("is_prompt")]
-            samples = [transfer_queue.kv_batch_get([key], "train") for key in sorted(keys)]
-            torch.save(
-                (weights, [{name: one[name][0] for name in list(one.keys())} for one in samples]), FOLDER / "step"
-            )
+            listed = transfer_queue.kv_list("train").get("train", {})  # empty at the start of a resume
+            keys = sorted(key for key, tag in listed.items() if not tag.get("is_prompt"))
+            samples = (transfer_queue.kv_batch_get([key], "train") for key in keys)
+            columns = [{name: one[name][0] for name in list(one.keys())} for one in samples]
+            torch.save((weights, columns), FOLDER / f"step-{global_steps}")
 
     async def resume(self, tags):
         pass

@@ -40,6 +40,7 @@ def parse_as_written(
     """Each box is still the record's four numbers, in whatever convention they are."""
     if not isinstance(record, Mapping):
         raise PoliaError(f"a row must be an object with named fields, not {type(record).__name__}")
+    record = {name: record[name] for name in record if name not in unread} if unread else record
     found = find_fields(record, columns, unread)
     named = {*record, *unread, *columns}
     refuse_misnamed(record, found, named)
@@ -58,7 +59,7 @@ def parse_as_written(
     crops = [parse_images(found.get(name, ("", []))[1], image_root) for name in ("positive_crop", "negative_crop")]
     if any(len(crop) > 1 for crop in crops):
         raise PoliaError("a row may bring one positive crop and one negative crop, not several")
-    gone = {*read_columns(record, found), *unread, *["question"] * is_chat}
+    gone = {*read_columns(record, found), *["question"] * is_chat}
     row = Row(
         turns[-1].text,
         images,

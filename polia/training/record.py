@@ -37,8 +37,7 @@ class RunRecord:
             self.checkpoint = Path(str(resume)) if resume and str(resume).lower() != "false" else None
         if self.checkpoint and not (self.checkpoint / TRAINER_STATE_NAME).is_file():
             raise PoliaError(f"{self.checkpoint} is not a checkpoint: it has no {TRAINER_STATE_NAME}")
-        log = folder / run_folder.METRICS_FILE
-        has_begun = log.is_file() and log.stat().st_size and run_folder.read_record(folder)
+        has_begun = run_folder.has_logged_steps(folder) and run_folder.read_record(folder)
         # This run, killed before its first checkpoint.
         self.restarts = bool(latest and not self.checkpoint and has_begun and not run_folder.holds_model(folder))
         if not (self.restarts or (self.checkpoint and self.checkpoint.resolve().parent == folder.resolve())):

@@ -84,7 +84,7 @@ def test_the_flags_and_a_recipe_apply_to_training_and_evaluation_rows(tmp_path):
         f"--model m --data {path} --eval_data {path} --output_dir o --box_format xywh --recipe {tmp_path}/recipe.yaml"
     )
     inputs, _ = parse_settings("polia", flags.split(), Inputs, DecodingConfig)
-    assert inputs.rows()[0].boxes == inputs.eval_rows()[0].boxes == ((20, 5, 100, 40),)
+    assert [rows[0].boxes for rows in inputs.train_and_eval_rows()] == [((20, 5, 100, 40),)] * 2
 
 
 @pytest.mark.parametrize("skip_bad", [False, True])

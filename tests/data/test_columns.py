@@ -74,7 +74,7 @@ def test_the_reference_is_the_bare_answer(labels, answer):
 @pytest.mark.parametrize(
     ("record", "named"),
     [
-        (ROW | {"question": "A fig or a pear?", "Options": ["fig", "pear"], "answer": 1}, "'Options'"),
+        (ROW | {"question": "A fig or a pear?", "candidates": ["fig", "pear"], "answer": 1}, "'candidates'"),
         (ROW | {"A": "fig", "B": "pear", "answer": "A"}, "'A'"),
         (ROW | {"option_a": "fig", "option_b": "pear"}, "'option_a'"),
         (ROW | {"image_2": "a.png"}, "'image_2'"),

@@ -96,7 +96,7 @@ def without(name):
         (ROW | {"boxes": [[1, 2, 3, 4]] * 1001}, "the limit is 1,000"),
         (ROW | {"image": [ROW["image"]] * 33}, "the limit is 32"),
         (ROW | {"width": 120, "height": 100}, "for a 120 x 100 image"),
-        (ROW | {"answer": ["a", "b"]}, "'answer' must be"),
+        (ROW | {"answer": {"a": "b"}}, "'answer' must be"),
         (ROW | {"question": "broken \ud83d emoji"}, "not valid Unicode"),
         ([1, 2], "must be an object"),
     ],

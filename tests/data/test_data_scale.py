@@ -84,7 +84,7 @@ def test_lengths_are_exact_without_running_the_processor_on_each_size(monkeypatc
     real = [len(encoder.encode(Row("?", (tiny.noise(*size),))).segment.token_ids) for size in sizes]
     runs, process = [], encoder._process
     monkeypatch.setattr(encoder, "_process", lambda *args: runs.append(args) or process(*args))
-    assert [encoder.length(Row("?"), [size]) for size in sizes] == real
+    assert [encoder.length(Row("?", (Path("unopened.png"),)), [size]) for size in sizes] == real
     assert len(runs) <= most_runs
 
 

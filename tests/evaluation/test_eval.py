@@ -156,7 +156,7 @@ def test_another_job_cannot_take_the_saved_answers(data, tmp_path):
 
 @pytest.mark.parametrize(("text", "accuracy"), [("Hm. The answer is 2", 0), ("Hm.</think> The answer is 2", 1)])
 def test_reasoning_that_the_template_opened_is_no_answer(text, accuracy):
-    output = {"output": text, "tokens": 9, "truncated": True}
+    output = {"output": text, "tokens": 9, "truncated": True, "boxes": []}
     assert score({"question": "How many?", "reference": "2"}, output, thinking=True)["accuracy"] == accuracy
 
 

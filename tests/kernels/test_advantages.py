@@ -112,6 +112,8 @@ def test_only_a_proper_box_above_half_overlap_matches(device):
     boxes = [[0, 0, 10, 5], [0, 0, 10, 5.01], [10, 10, 0, 0], [0, 0, math.nan, 10], [0, 0, math.inf, 10]]
     case = WORKED_EXAMPLE | {"boxes": boxes, "box_rollout": [0, 1, 2, 3, 3], "true_boxes": [[0, 0, 10, 10]] * 2}
     assert object_advantages(**tensors(case, device)).object.tolist() == [-1, 0, -1, -1, -1]
+    for threshold, objects in ((0.49, [0, 0, -1, -1, -1]), (0.51, [-1] * 5)):
+        assert object_advantages(**tensors(case, device), match_iou=threshold).object.tolist() == objects
 
 
 def test_a_better_box_earns_more_under_negative_rewards(device):

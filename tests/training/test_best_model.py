@@ -25,7 +25,7 @@ class Draws(TrainerCallback):
 
 
 def train(folder, boxes, resume=None, callbacks=(), **settings):
-    defaults = {"load_best_model_at_end": True, "metric_for_best_model": "iou", "eval_steps": 1}
+    defaults = {"load_best_model_at_end": True, "metric_for_best_model": "iou", "eval_steps": 1, "eval_on_start": False}
     trainer = make_trainer(folder, eval_rows=ROWS[:1], max_steps=len(boxes), **defaults | settings)
     for callback in (draws := Draws(boxes), *callbacks):
         trainer.add_callback(callback)

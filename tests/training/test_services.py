@@ -38,7 +38,7 @@ def test_callbacks_rows_and_rates_come_as_in_transformers_own_loop(tmp_path, str
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
     settings |= dict.fromkeys(("logging_strategy", "eval_strategy", "save_strategy"), strategy)
     settings |= {"logging_steps": 1, "eval_steps": 2, "save_steps": 3, "warmup_steps": 2, "learning_rate": 1e-3}
-    settings |= {"use_cpu": True, "disable_tqdm": True, "data_seed": 5}
+    settings |= {"use_cpu": True, "disable_tqdm": True, "data_seed": 5, "eval_on_start": strategy == "steps"}
     orders = [], []
 
     class Line(torch.nn.Linear):
@@ -124,7 +124,7 @@ def test_training_and_polia_eval_score_alike(tmp_path, thinking, accuracy):
 def test_loading_uses_one_core_per_thread_and_leaves_the_main_threads_alone(tmp_path):
     before, seen, trainer = torch.get_num_threads(), set(), make_trainer(tmp_path, max_steps=2)
     encode, sample = trainer.encoder.encode, trainer.sampler.sample
-    trainer.encoder.encode = lambda row: seen.add(("loading", torch.get_num_threads())) or encode(row)
+    trainer.encoder.encode = lambda *given: seen.add(("loading", torch.get_num_threads())) or encode(*given)
     trainer.sampler.sample = lambda *given: seen.add(("sampling", torch.get_num_threads())) or sample(*given)
     torch.set_num_threads(2)
     try:

@@ -16,7 +16,7 @@ from transformers import TrainerCallback
 from polia import Judge, PoliaError, WarmupConfig, WarmupTrainer
 from polia.cli import main
 from polia.models.loading import load_model
-from polia.run_folder import checkpoints
+from polia.run_folder import checkpoints, has_logged_steps
 from tests import ROOT, tiny, victim
 from tests.judge_server import judge_server
 from tests.trainers import ROWS, TRUE_BOXES, length_reward, logged, make_trainer, saved_start
@@ -109,9 +109,8 @@ def test_half_an_optimiser_step_is_never_saved(tmp_path):
 def test_the_command_saves_on_sigterm_and_exits_with_its_status(tmp_path):
     flags = f"--model {saved_start(tmp_path, 'qwen3_vl')} --data {ROOT}/examples/photos.jsonl --max_pixels 4096"
     flags += f" --output_dir {tmp_path}/run --max_steps 10000 --max_completion_length 2 --rollout transformers"
-    log = tmp_path / "run" / "metrics.jsonl"
     with subprocess.Popen([sys.executable, "-m", "polia", "train", *flags.split()], stderr=subprocess.PIPE) as process:
-        while process.poll() is None and not (log.is_file() and log.stat().st_size):
+        while process.poll() is None and not has_logged_steps(tmp_path / "run"):
             time.sleep(0.05)
         process.terminate()
         errors = process.communicate()[1].decode()
@@ -162,7 +161,7 @@ def test_the_model_is_saved_before_the_last_evaluation_which_a_resume_makes_up_f
     with pytest.raises(SystemExit):
         trainer.train()
     make_trainer(tmp_path, eval_rows=ROWS, max_steps=2).train("latest")
-    assert [line["step"] for line in logged(tmp_path) if "eval_iou" in line] == [2]
+    assert [line["step"] for line in logged(tmp_path) if "eval_iou" in line] == [0, 2]
 
 
 SPOILERS = {
@@ -328,7 +327,7 @@ def test_an_epochs_evaluation_that_was_stopped_is_made_up_for(tmp_path):
     with pytest.raises(SystemExit):
         trainer.train()
     make_trainer(tmp_path, eval_rows=ROWS, eval_strategy="epoch").train("latest")
-    assert [line["step"] for line in logged(tmp_path) if "eval_iou" in line] == [1]
+    assert [line["step"] for line in logged(tmp_path) if "eval_iou" in line] == [0, 1]
 
 
 @pytest.mark.parametrize(("event", "step"), [("on_optimizer_step", 1), ("on_log", 2), ("on_evaluate", 2)])

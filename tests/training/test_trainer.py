@@ -87,12 +87,12 @@ def test_the_log_and_the_saved_model(tmp_path, device):
     settings = {"eval_rows": ROWS[:1], "eval_steps": 1, "max_steps": 2, "disable_tqdm": False}
     trainer = make_trainer(tmp_path, use_cpu=device.type == "cpu", bf16=None, **settings)
     trainer.train()
-    first, evaluation, *_ = logged(tmp_path)
+    start, first, evaluation, *_ = logged(tmp_path)
     phases = {f"seconds/{phase}" for phase in ("data", "rollout", "score", "reference", "update")}
     assert {"reward", "reward/length", "accuracy", "iou", "object_groups", "kl", "entropy", *phases} <= first.keys()
     assert first["kl"] < 1e-6
     assert first["sampler_gap"] < (1e-5 if device.type == "cpu" else 0.05)
-    assert {"step", "eval_accuracy"} <= evaluation.keys()
+    assert {"eval_accuracy", "eval_f1"} <= start.keys() & evaluation.keys() and start["step"] == 0
 
     loaded = AutoModelForImageTextToText.from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), trainer.model.cpu().state_dict(), rtol=0, atol=0)

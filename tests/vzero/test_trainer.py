@@ -42,6 +42,12 @@ def test_each_steps_gradient_is_the_methods(tmp_path, settings, device):
         assert reference.relative_error(actual, expected) < 1e-5
 
 
+@pytest.mark.parametrize(("side", "warns"), [(60, True), (30, False)])
+def test_evidence_that_fills_the_image_is_pointed_out(tmp_path, caplog, side, warns):
+    make_trainer(tmp_path, rows=[{"image": tiny.noise(64, 64), "question": "?", "boxes": [[0, 0, side, side]]}] * 2)
+    assert ("In 2 of 2 rows the region around the boxes fills most of the image" in caplog.text) == warns
+
+
 class Sealed(UserDict):
     def __getitem__(self, name):
         assert name != "answer", "training read an answer"
