@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from .errors import PoliaError, WriteError
 
 STAGING = ".staging"  # within a folder, where its next contents are written
@@ -24,6 +26,15 @@ def read_text(path: Path) -> str:
         raise PoliaError(f"{path} is not UTF-8 text (line {line}); save it as {form}") from None
     except OSError as error:
         raise PoliaError(f"{path} cannot be read: {error.strerror}") from None
+
+
+@contextmanager
+def parsing_yaml(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except yaml.YAMLError as error:
+        cause = str(error).replace('in "<unicode string>",', "at")
+        raise PoliaError(f"{path} is not valid YAML: {cause}") from None
 
 
 def refuse_newer_format(stored: Path, version: int, known: int) -> None:

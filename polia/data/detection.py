@@ -1,6 +1,7 @@
 """Makes questions, with their answers and boxes, from a detection set's labels."""
 
-from collections import defaultdict
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from random import Random
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 from ..errors import PoliaError
 from .label_files import Labelled, LabelSet, Photograph
 from .rows import Box
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_QUESTIONS = ("count", "which", "exists")
 # By direction: the axis, and the sign that makes further that way smaller.
@@ -92,13 +95,16 @@ class DetectionRecords:
         self._in_fractions = bool(labels.convention.full_side)
         photographs = sorted(labels.photographs, key=lambda photograph: photograph.image.name)
         classes = sorted({x.label for photograph in photographs if not photograph.fault for x in photograph.objects})
+        spellings = Counter(map(str.casefold, classes))
+        if alike := [label for label in classes if spellings[label.casefold()] > 1]:
+            logger.warning("Some classes differ only in case, and count as different: %s.", ", ".join(alike[:10]))
         self._rows: list[tuple[Photograph, str, _Question, Box | None]] = []
         for photograph in photographs:
             if photograph.fault:
                 self._rows.append((photograph, "", _Question("", None, ()), None))
                 continue
             present, region = defaultdict(list), self._region(photograph)
-            for found in sorted(photograph.objects, key=lambda found: found.label):
+            for found in sorted(dict.fromkeys(photograph.objects), key=lambda found: found.label):  # each once
                 present[found.label].append(found)
             for kind in kinds:
                 rng = Random(f"{kind} {photograph.image.stem}")

@@ -15,7 +15,7 @@ from ..settings.paths import DATA_SUFFIXES, refuse_missing_data
 from .boxes import BoxConvention
 from .delimited import DelimitedRecords
 from .detection import DetectionRecords, named_questions
-from .label_files import LabelSet, is_coco, read_coco, read_voc, read_yolo, voc_files
+from .label_files import LabelSet, is_coco, read_coco, read_voc, read_yolo, refuse_folder_of_labels, voc_files
 from .layouts import Columns, columns_of, named_columns
 from .rows import Row
 from .table import Records, Table
@@ -161,6 +161,8 @@ def _read(name: str, root: Path | None, columns: Columns) -> tuple[Records | Lab
         return _read_file(path, root, columns), path.parent
     if path.is_dir() and (files := voc_files(path, split or None)):
         return read_voc(files, root), path
+    if path.is_dir():
+        refuse_folder_of_labels(path)
     return read_data_set(name, columns)
 
 
@@ -240,7 +242,7 @@ def read_data_set(name: str, columns: Columns | None = None) -> tuple[Sequence[A
         elif (path / "state.json").is_file() and not parts:
             data_set = datasets.load_from_disk(str(path))
         else:
-            data_set = datasets.load_dataset(str(path), config, split=split)
+            data_set = datasets.load_dataset(str(path.resolve() if path.is_dir() else path), config, split=split)
     except Exception as error:  # the hub client, Arrow and datasets each raise their own kinds
         raise PoliaError(f"data set {name} cannot be loaded: {error.__cause__ or error}") from error
     return _undecoded(data_set, columns or {}), path if path.is_dir() else Path()

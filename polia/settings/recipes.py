@@ -11,7 +11,7 @@ import yaml
 from transformers.hf_argparser import string_to_bool
 
 from ..errors import PoliaError
-from ..files import read_text
+from ..files import parsing_yaml, read_text
 from .hints import suggestion
 
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
@@ -29,11 +29,8 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.012
 
 def read_recipe(path: Path, flags: Mapping[str, argparse.Action], hints: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the recipe gives. `flags` and `hints` hold each option's flag and its type annotation."""
-    try:
+    with parsing_yaml(path):
         recipe = yaml.compose(read_text(path), _Loader)
-    except yaml.YAMLError as error:
-        cause = str(error).replace('in "<unicode string>",', "at")
-        raise PoliaError(f"{path} is not valid YAML: {cause}") from None
     if not isinstance(recipe, yaml.MappingNode):
         raise PoliaError(f"{path} must hold `name: value` lines")
     settings: dict[str, Any] = {}
