@@ -14,7 +14,7 @@ from .ablations.arms import SEEDS, keep, start_worker
 from .ablations.summary import interval
 
 PENALTIES = (0.0, 0.25, 1.0)
-STRAY_SHARE = 0.4
+STRAY_SHARE, STEPS = 0.4, 150
 _COLUMNS = {"Accuracy": "accuracy", "F1": "f1", "Precision": "precision", "Recall": "recall", "IoU": "iou"}
 
 
@@ -24,7 +24,7 @@ def run_seed(folder, seed, steps=None):
     arms = {"warm start": (start, partial(demo.warm_up, steps=steps or demo.WARMUP_STEPS, stray_share=STRAY_SHARE))}
     for penalty in PENALTIES:
         settings = {"unmatched_penalty": penalty, "eval_strategy": "no", "disable_tqdm": True}
-        train = partial(demo.reinforce, start, steps=steps or demo.POLIA_STEPS, **settings)
+        train = partial(demo.reinforce, start, steps=steps or STEPS, **settings)
         arms[f"{penalty:g}"] = start.with_name(f"penalty-{100 * penalty:.0f}"), train
     for run, train in arms.values():
         keep(run.with_suffix(".json"), partial(train, seed=seed))

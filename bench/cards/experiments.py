@@ -17,8 +17,9 @@ from .mosaics import mosaic_rows, single_cards, with_crop
 
 SEEDS = [0, 1, 2]
 _COMMON = {"freeze_vision": True, "bf16": True, "rollout": "transformers", "eval_on_start": False}
-WARM_START = {"image_range": [0, 0.7], "augment": ["move", "colour"], "box_grid": 20, "eval_steps": 216}
-WARM_START |= {"num_train_epochs": 12, "learning_rate": 3e-4, "warmup_steps": 20}
+WARM_START = {"image_range": [0, 0.7], "augment": ["move", "colour"], "box_grid": 20, "eval_strategy": "no"}
+WARM_START |= {"num_train_epochs": 6, "learning_rate": 3e-4, "warmup_steps": 20}
+WARM_START |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
 WARM_START |= {"instruction": "Give its bbox_2d, then <answer></answer>."}
 _ARM = {
     "eval_strategy": "no",
@@ -81,7 +82,7 @@ def _prediction(rollout):
 
 def polia_experiment(setup, seeds):
     train, test = (load_rows(f"{setup.cards}:{split}", questions=["which"]) for split in ("train", "test"))
-    start = setup.warm_start(WARM_START, train, test)
+    start = setup.warm_start(WARM_START, train)
 
     def trainer(arm, seed, run):
         rewards, changes = POLIA_ARMS[arm]

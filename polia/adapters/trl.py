@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import trl
+from accelerate.utils import AutocastKwargs
 from torch import Tensor, nn
 from trl.trainer.utils import FusedCausalLMOutput
 
@@ -20,7 +21,7 @@ from ..rollout.transformers_backend import TransformersRollout
 from ..settings.options import BoxFrame
 from . import trl_options
 from .trl_boxes import BoxAdvantages
-from .trl_prefix import SharedPrompts, regrouped
+from .trl_prefix import SharedPrompts, alike_inputs, regrouped
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         """TRL would scale each image once per rollout. A group's prompts are neighbours."""
         if not self.shares_prefix or self.environment_factories is not None:
             return super()._tokenize_prompts(prompts)
-        is_new = [not index or prompt != prompts[index - 1] for index, prompt in enumerate(prompts)]
+        is_new = [not index or not alike_inputs(prompt, prompts[index - 1]) for index, prompt in enumerate(prompts)]
         token_ids, images = super()._tokenize_prompts(list(compress(prompts, is_new)))
         sources = [count - 1 for count in accumulate(is_new)]
         return [list(token_ids[x]) for x in sources], images and [list(images[x]) for x in sources]
@@ -97,7 +98,8 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> tuple[Any, ...]:
         if not self.shares_sampling:
             return super()._generate_single_turn(prompt_ids, images, num_generations)
-        with self.accelerator.autocast():
+        # A CUDA graph must not hold weights that autocast has cached, and frees on leaving.
+        with self.accelerator.autocast(AutocastKwargs(cache_enabled=False)):
             return self._prompts.sample(self._backend, prompt_ids, images, trl_options.sampling_of(self)), None, None
 
     def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:

@@ -78,6 +78,7 @@ def sampling_obstacle(trainer: Any, model: Any) -> str | None:
         "rollout_func": trainer.rollout_func,
         "use_transformers_continuous_batching": trainer.use_transformers_continuous_batching,
         "FSDP": trainer.is_fsdp_enabled,
+        "max_completion_length None": trainer.max_completion_length is None,
     }
     if not any(obstacles.values()):
         given = model.generation_config.to_diff_dict() | trainer.generation_kwargs

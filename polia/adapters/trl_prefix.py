@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -17,6 +18,18 @@ from ..rollout.transformers_backend import TransformersRollout
 from ..segments import Images, Segment
 
 
+def alike_inputs(first: Any, second: Any) -> bool:
+    """`==` for prompts and images, which may hold arrays."""
+    match first, second:
+        case dict(), dict():
+            return first.keys() == second.keys() and all(alike_inputs(first[name], second[name]) for name in first)
+        case list(), list():
+            return len(first) == len(second) and all(map(alike_inputs, first, second))
+        case (np.ndarray() | Tensor(), _) | (_, np.ndarray() | Tensor()):
+            return first is second or np.array_equal(first, second)
+    return first is second or first == second
+
+
 class SharedPrompts:
     def __init__(self, image_inputs: Callable[[list[Any], Tensor], dict[str, Tensor]]) -> None:
         """`image_inputs` is TRL's own call to the processor."""
@@ -28,7 +41,7 @@ class SharedPrompts:
 
     def _segment(self, token_ids: Sequence[int], images: list[Any]) -> Segment:
         alike = self._known[tuple(token_ids)]
-        if segment := next((segment for own, segment in alike if own == images), None):
+        if segment := next((segment for own, segment in alike if alike_inputs(own, images)), None):
             return segment
         ids = torch.tensor(token_ids)
         tensors = {name: x.cpu() for name, x in self._image_inputs([images], ids[None]).items()}

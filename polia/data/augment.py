@@ -21,11 +21,12 @@ _NUMBERS = r"\d\s*,\s*\d"  # a point or a box, written in the text
 # Text that a change could make false. Letters beyond ASCII may spell any of it.
 _SIDEWAYS = (
     r"left|right|east|west|clock|\btime\b|mirror|direction|facing|order|\bread|writ|\btext|\bword|letter|\bsays?\b|"
+    r"(?:what|which) number|digit|\bnamed?\b|brand|\bsigns?\b|\b(?:first|second|third|last)\b|"
     r"izquierd|derech|gauche|droit|links|rechts|sinistr|destr|esquerd|direit"
 )
 _IN_FRAME = (
-    r"(?<!furthest )\b(?:left|right)\b(?! of)|\b(?:top|bottom|upper|lower|half|corner|edge|side|border)s?\b|"
-    r"cent(?:re|er)|middle|quadrant|pixel|percent|\bsize\b|background"
+    r"(?<!furthest )\b(?:left|right)\b(?! of (?!(?:the|this) (?:image|picture|photo|frame|scene)))|"
+    r"\b(?:top|bottom|upper|lower|half|corner|edge|side|border)s?\b|cent(?:re|er)|middle|quadrant|pixel|percent|\bsize\b|background"
 )
 _LIGHT = r"bright|dark|light|dim\b|contrast|expos|shade|satura|\bday|night"
 

@@ -61,6 +61,9 @@ def _misnamed(column: str, field: str) -> PoliaError:
 def is_spelled_out(choices: Any, question: str, answers: Collection[str]) -> bool:
     """The answer must be among the question's words too, or it is a letter or an index that the model never sees."""
     words = set(_WORD.findall(_text(choices)))
+    letters = [x for x in answers if len(x) == 1 and x.isalpha() and x.lower() not in words]
+    if words and not all(re.search(rf"\b{x}[.):]", question, re.I) for x in letters):  # the article "a" is no option A
+        return False
     return not words or words.union(_WORD.findall(" ".join(answers).lower())) <= set(_WORD.findall(question.lower()))
 
 

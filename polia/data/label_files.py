@@ -208,8 +208,10 @@ def read_yolo(path: Path, split: str | None, root: Path | None) -> LabelSet:
         settings = yaml.load(read_text(path), yaml.BaseLoader)  # all text, or a class called "no" would be False
     names = _yolo_classes(path, settings)
     if not (entries := settings.get(split := split or "train")):
-        known = ", ".join(name for name in settings if name.lower().startswith(("train", "val", "test")))
-        raise PoliaError(f"{path} has no split {split} (it names: {known or 'none'}); give one as {path.name}:val")
+        known = ", ".join(
+            name for name in settings if settings[name] and name.lower().startswith(("train", "val", "test"))
+        )
+        raise PoliaError(f"{path} has no split {split} (it has: {known or 'none'}); give one as {path.name}:val")
     bases = [root] if root else [path.parent / (settings.get("path") or ""), path.parent]
     photographs, unlabelled = [], 0
     for image in (x for entry in ([entries] if isinstance(entries, str) else entries) for x in _images(entry, bases)):

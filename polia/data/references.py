@@ -15,6 +15,8 @@ from .rows import Box, box_text
 _BOX_TEXT = re.compile(r"(?:\W{0,4}b?box(?:_2d)?\W?:)?[-\d\s.,()\[\]}]+")
 _ANSWER_TAG = re.compile("</?answer>", re.I)
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)\}")
+_ANNOUNCED = re.compile(r"\banswer(?: is\b:?|:)|^#### ", re.I | re.M)
+_SENTENCE_END = re.compile(r"\w{2}[.!](?:\s+[A-Z]|\s*$)|\d\.$")
 _OWN_LETTER = re.compile(r"\(?([A-Z])[.):]\s+")
 _MOST_WORDS = 20
 _MOST_ANSWERS = 100
@@ -45,7 +47,11 @@ def conclusion_of(solution: Any) -> Any:
     if not isinstance(solution, str) or _ANSWER_TAG.search(solution):
         return solution
     text = _after_reasoning(solution)
-    return boxed[-1] if (boxed := _BOXED.findall(text)) else text if len(text.split()) <= _MOST_WORDS else None
+    if boxed := _BOXED.findall(text):
+        return boxed[-1]
+    *before, last = _ANNOUNCED.split(text)
+    words = len((last := last.strip().removesuffix(".") if before else last).split())
+    return None if words > _MOST_WORDS or (words > 3 and _SENTENCE_END.search(last)) else last
 
 
 def _parse_answer(name: str, answer: object) -> str | None:
@@ -97,6 +103,6 @@ def _letter(name: str, answer: str, choices: dict[str, str]) -> str:
         if answer.lower() in (text.lower(), str(index)) or answer.upper().strip("().") == letter
     }
     if len(readings) != 1:
-        cause = f"could mean {' or '.join(sorted(readings))}" if readings else "is none of them"
+        cause = f"could mean {' or '.join(sorted(readings))}, so give its letter" if readings else "is none of them"
         raise PoliaError(f"with '{name}', give a letter, a choice's text or its index from 0; {answer!r:.40} {cause}")
     return readings.pop()

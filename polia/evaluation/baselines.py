@@ -1,6 +1,6 @@
 """What a model that never looked at the image would score, and whether this one seems to be such a model."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 from statistics import fmean
@@ -15,6 +15,7 @@ from .journal import Record
 
 _SEARCHED_ROWS, _STARTS = 1000, 20
 _FEWEST_ROWS = 5
+_FEWEST_IN_KIND = 10  # with fewer, a category's commonest answer would be close to an answer key
 _NEARLY_ALL = 0.8
 
 
@@ -28,10 +29,14 @@ def baselines(predictions: Sequence[Record]) -> Record:
     """Both baselines are fitted to these very rows, which favours them."""
     found: Record = {"baselines": {}, "alike": {}}
     if scored := [x for x in predictions if "accuracy" in x and "answer_box" not in x]:
-        ((majority, count),) = Counter(x["reference"] for x in scored).most_common(1)
-        mean = sum(is_right(majority, x) for x in scored) / sum("accuracy" in x for x in predictions)
-        found["baselines"]["accuracy"] = {"mean": mean, "answer": majority}
-        found["alike"] |= _alike("answer", [(x["answer"] or "").lower() for x in scored], count / len(scored))
+        right, answers = 0, []
+        for own in _kinds(scored):
+            ((majority, count),) = Counter(x["reference"] for x in own).most_common(1)
+            right += sum(is_right(majority, x) for x in own)
+            answers.append((majority, count, Counter((x["answer"] or "").lower() for x in own)))
+        mean = right / sum("accuracy" in x for x in predictions)
+        found["baselines"]["accuracy"] = {"mean": mean, "answer": " / ".join(answer for answer, *_ in answers)}
+        found["alike"] |= _alike("answer", [given for *_, given in answers], sum(x[1] for x in answers) / len(scored))
     if boxed := [x for x in predictions if "iou" in x and "size" in x]:
         true = [_in_fractions(x, "true_boxes") for x in boxed]
         box = best_constant_box(Random(0).sample(true, min(len(true), _SEARCHED_ROWS)))
@@ -40,22 +45,26 @@ def baselines(predictions: Sequence[Record]) -> Record:
         written = [[str((_in_fractions(x, "boxes") * 20).round()), str(x["boxes"])] for x in boxed if x["boxes"]]
         usual = Counter(str((own * 20).round()) for own in true).most_common(1)[0][1] / len(true)
         for outputs in zip(*written, strict=True):
-            found["alike"] |= _alike("boxes", outputs, usual)
+            found["alike"] |= _alike("boxes", [Counter(outputs)], usual)
     return found
+
+
+def _kinds(predictions: Sequence[Record]) -> list[list[Record]]:
+    """The rows by category, since a model tells a count from a yes-or-no question without looking."""
+    sizes, kinds = Counter(x.get("category") for x in predictions), defaultdict(list)
+    for x in predictions:
+        kinds[x.get("category") if sizes[x.get("category")] >= _FEWEST_IN_KIND else None].append(x)
+    return list(kinds.values())
 
 
 def _in_fractions(prediction: Record, name: str) -> np.ndarray:
     return np.array(prediction[name], dtype=float).reshape(-1, 4) / np.tile(prediction["size"], 2)
 
 
-def _alike(name: str, outputs: Sequence[str], true_share: float) -> dict[str, float]:
-    ((commonest, count),) = Counter(outputs).most_common(1)
-    share = count / len(outputs)
-    return (
-        {name: share}
-        if commonest and len(outputs) >= _FEWEST_ROWS and share >= max(_NEARLY_ALL, true_share + 0.1)
-        else {}
-    )
+def _alike(name: str, outputs_by_kind: Sequence[Counter[str]], true_share: float) -> dict[str, float]:
+    commonest, rows = [own.most_common(1)[0] for own in outputs_by_kind], sum(own.total() for own in outputs_by_kind)
+    share = sum(count for output, count in commonest if output) / rows
+    return {name: share} if rows >= _FEWEST_ROWS and share >= max(_NEARLY_ALL, true_share + 0.1) else {}
 
 
 def best_constant_box(rows: Sequence[np.ndarray]) -> Any:

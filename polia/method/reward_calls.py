@@ -105,13 +105,15 @@ class RewardCall:
 
     @property
     def wanted_columns(self) -> list[str]:
-        return [x.name for x in self._named if x.name not in {*_KNOWN} - {*_ON_REQUEST}]
+        return [x.name for x in self._named if x.name not in {*_KNOWN} - {*_ON_REQUEST, *_VERL_BATCH}]
 
     def use_columns(self, columns: Sequence[str]) -> None:
         """`columns` are those of `wanted_columns` that the data has."""
         self._columns, names = columns, [x.name for x in self._named]
-        positional = [x.name for x in self._named if x.kind != x.KEYWORD_ONLY]
-        second = positional[1] if positional[1:] else "_" if self._has_star and not self._takes_any else None
+        positional = [x for x in self._named if x.kind != x.KEYWORD_ONLY]
+        second = positional[1].name if positional[1:] else "_" if self._has_star and not self._takes_any else None
+        if positional[1:] and second != "rows" and positional[1].default is not inspect.Parameter.empty:
+            second = None  # a setting of the reward's own
         is_own_name = second and not self._takes_any and second not in (*_KNOWN, *columns, *_LIKE_COLUMNS)
         self.is_positional = names[:1] != ["predicted_boxes"] and (second == "rows" or bool(is_own_name))
         self.takes_rows = self.is_positional or "rows" in names
@@ -132,7 +134,7 @@ class RewardCall:
 
     @property
     def needs_answers(self) -> bool:
-        asked = {_VERL_BATCH.get(x.name, x.name) for x in self._named if x.default is x.empty}
+        asked = {self._source(x.name) for x in self._named if x.default is x.empty}
         return bool(asked & {"answer", "solution", "ground_truth"} - {*self._columns})
 
     def start(self, cases: Sequence[Case], shared: Mapping[str, Any]) -> Callable[[], list[float]]:
@@ -143,7 +145,7 @@ class RewardCall:
             columns = {str(name) for case in cases for name in case.row.record} - {"prompt", "completion"}
             extra = [*_ARGUMENTS, *_SHARED[:3], *sorted(columns)] if cases[0].rollout else []
             own += [x for x in extra if x not in [parameter.name for parameter in self._named]]
-        values = {x: [self._value(_VERL_BATCH.get(x, x), case) for case in cases] for x in own if x not in _SHARED}
+        values = {x: [self._value(self._source(x), case) for case in cases] for x in own if x not in _SHARED}
         values = {name: [] if name == "rollouts" and not cases[0].rollout else x for name, x in values.items()}
         fixed = {name: shared[name] for name in own if name in _SHARED and name in shared}
         if is_single:
@@ -158,6 +160,9 @@ class RewardCall:
             return self._checked(returned if is_single else returned[0], len(cases), shared)
 
         return finish
+
+    def _source(self, name: str) -> str:
+        return name if name in self._columns else _VERL_BATCH.get(name, name)
 
     def _value(self, name: str, case: Case) -> Any:
         if name == "completions" and self.takes_rows:

@@ -58,7 +58,7 @@ class Warmup(Method):
     on_policy = has_ratio = False
 
     def check_row(self, row: Row, sizes: list[Size]) -> None:
-        if row.answer is None and row.completion is None and not row.boxes:
+        if row.answer is None and row.completion is None and not (row.boxes or row.nothing_to_box):
             raise PoliaError("missing field 'answer', 'boxes' or 'completion', one of which a warm start needs")
 
     def prepare(self, prompt: Prompt, rng: Random) -> Prompt:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 _MOST_TAGS = 8
 _TAG = re.compile(r"<([a-z_]{2,20})>")
+_ALWAYS_A_TAG = ("think", "thinking", "rethink", "answer")
 _NOT_A_REPLY = ("image", "video", "box", "ref")
 
 
@@ -18,7 +19,9 @@ class ReplyFormat(NamedTuple):
 @lru_cache(256)
 def asked_format(instructions: str) -> ReplyFormat | None:
     """None for text that names neither a tag nor `\\boxed`."""
-    tags = [tag for tag in dict.fromkeys(_TAG.findall(instructions)) if tag not in _NOT_A_REPLY]
+    named = [tag for tag in dict.fromkeys(_TAG.findall(instructions)) if tag not in _NOT_A_REPLY]
+    # A word that is never closed, as in "Answer: <number>", stands for a value.
+    tags = [x for x in named if x in _ALWAYS_A_TAG or f"</{x}>" in instructions or f"<{x}> tag" in instructions]
     if not tags and "\\boxed" not in instructions:
         return None
     return ReplyFormat(

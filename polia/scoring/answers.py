@@ -99,9 +99,3 @@ def _same_short_answer(answer: str, reference: str, question: str, decimals: int
         return bool(answer)
     picked = same_option(answer, reference, question)
     return same_value(answer, reference, question, decimals) if picked is None else picked
-
-
-def is_correct(completion: str, reference: str, *, question: str = "") -> bool:
-    """For a reward, which needs the answer in its tag."""
-    answer = extract_answer(completion)
-    return answer is not None and same_answer(answer, reference, question)

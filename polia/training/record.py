@@ -22,8 +22,11 @@ _MEANING = ("instruction", "system_prompt", "thinking", "box_frame")
 # Under others of these, earlier scores say nothing about which model is best.
 _SCORING = ("metric_for_best_model", "greater_is_better", "evaluation rows")
 _INCIDENTAL = ("output_dir", "resume_from_checkpoint", "run_name", "local_rank", "logging_dir", "disable_tqdm")
-# Left unset, these are chosen for the machine, so whatever an earlier run had is no change of the user's.
-_CHOSEN = ("shard", "vllm_memory", "micro_batch_tokens", "ddp_find_unused_parameters", "ddp_broadcast_buffers")
+# Left unset, these are chosen for the machine or the job, so whatever an earlier run had is no change of the user's.
+_CHOSEN = (
+    *("shard", "vllm_memory", "micro_batch_tokens", "eval_on_start"),
+    *("ddp_find_unused_parameters", "ddp_broadcast_buffers"),
+)
 
 
 class RunRecord:

@@ -44,15 +44,21 @@ class CheckedRows:
         self._augment, self._seed, varied = (args.augment or ()) if trains else (), args.seed, Counter[str]()
         self._range = (trains and args.image_range) or [0, 1]
 
+        systems: set[str | None] = set()
+
         def check_all(row: Row, sizes: list[Size]) -> None:
             length = encoder.check_length(row, sizes, args.max_prompt_length)
             self.extents.add((max(length, check(row, sizes) or 0), len(sizes)))
             varied.update(usable(row, self._augment) if self._augment else ())
+            if len(systems) < 2:
+                systems.add(row.chat[0].text if row.chat[0].role == "system" else None)
 
         self.source, self._encoder, self._skip_bad, self._share = source, encoder, args.skip_bad_rows, share
         self.extents: set[tuple[int, int]] = set()  # the prompts' numbers of tokens and of images
         progress = not args.disable_tqdm and args.process_index == 0
         screened = screen(source, check_all, skip_bad=args.skip_bad_rows, progress=progress)
+        if trains and args.system_prompt is None and len(systems) == 1 and None not in systems:
+            (encoder.settings.system_prompt,) = systems  # so that it is saved, and the model is later asked with it
         self._sizes_now, self._fingerprints = screened.sizes, screened.fingerprints
         self._outside = outside_range(screened.fingerprints, *self._range)
         self._split(screened.sizes, *hold_out(screened.fingerprints, share))

@@ -6,6 +6,7 @@ import logging
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,6 +20,7 @@ from datasets import Dataset  # noqa: E402
 from peft import LoraConfig  # noqa: E402
 
 from polia.adapters.trl import GRPOTrainer  # noqa: E402
+from polia.adapters.trl_prefix import alike_inputs  # noqa: E402
 
 GROUP_SIZE = 8
 # Means of each micro-batch's mean, or extreme, which move a little when rollouts change places.
@@ -262,3 +264,11 @@ def test_vllms_token_weights_are_fused(tmp_path):
         trainer._compute_loss(trainer.model, batch).backward()
         gradients.append(tiny.flat_gradient(trainer.model))
     assert reference.relative_error(*gradients) < 1e-5
+
+
+def test_images_may_be_arrays_and_completions_unbounded(tmp_path):
+    image = np.asarray(tiny.noise(64, 64))
+    assert alike_inputs([{"image": image}], [{"image": image.copy()}])
+    assert not alike_inputs([{"image": image}], [{"image": image[::-1]}])
+    trainer = make_trainer(GRPOTrainer, tmp_path, max_completion_length=None)
+    assert trainer.shares_prefix and not trainer.shares_sampling

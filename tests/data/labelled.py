@@ -54,7 +54,7 @@ def write_sets(folder, scenes):
     for name in ("images", "labels", "Annotations"):
         (folder / name).mkdir(parents=True)
     for number, (name, (size, objects)) in enumerate(scenes.items()):
-        Image.new("RGB", size, (number, 90, 90)).save(folder / "images" / name)
+        Image.new("RGB", size, (number % 256, 90, 90)).save(folder / "images" / name)
         (folder / "Annotations" / name).with_suffix(".xml").write_text(voc(name, size, objects))
         (folder / "labels" / name).with_suffix(".txt").write_text(yolo(size, objects))
     (folder / "coco.json").write_text(json.dumps(coco(scenes), indent=1))

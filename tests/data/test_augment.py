@@ -36,6 +36,9 @@ def test_the_box_stays_on_its_object(scene):
     ("changes", "left_out"),
     [
         ({"question": "Is the cup left of the pot?"}, {"flip"}),
+        ({"question": "Is the cup on the left of the image?"}, {"flip", "move"}),
+        ({"question": "What number is on the shirt?"}, {"flip"}),
+        ({"question": "Which bar comes first?"}, {"flip"}),
         ({"answer": "Right"}, {"flip", "move"}),
         ({"question": "Which is furthest left: cup or pot?"}, {"flip"}),
         ({"question": "What does the sign say?"}, {"flip"}),

@@ -94,11 +94,22 @@ def test_a_layout_reads_alike_from_every_store(name, tmp_path):
         ({"choices": ["gull", "heron"], "answer": 1}, ("B",)),
         ({"options": ["(A) gull", "(B) heron"], "answer": "Gull"}, ("A",)),
         ({"solution": "Two and one make \\boxed{\\frac{6}{2}}, as we see."}, ("\\frac{6}{2}",)),
+        ({"solution": "First add 2 and 2. So the answer is 4."}, ("4",)),
+        ({"solution": "She sells 9 eggs.\n#### 18"}, ("18",)),
+        ({"solution": "the man in the red shirt"}, ("the man in the red shirt",)),
+        ({"solution": "There are three cats in the picture."}, ()),
         ({"reward_model": {"ground_truth": ["fig", "pear"]}}, ("fig", "pear")),
     ],
 )
 def test_the_answer_is_found(more, answers):
     assert load_rows([{"question": "Which?"} | more])[0].answers == answers
+
+
+@pytest.mark.parametrize("answer", "AB")
+def test_a_letter_gets_its_choices_once(answer):
+    for question in ("Is this a cat or a dog?", "Is this a cat or a dog?\nA. cat\nB. dog"):
+        (row,) = load_rows([{"question": question, "choices": ["cat", "dog"], "answer": answer}])
+        assert (row.question, row.answer) == ("Is this a cat or a dog?\nA. cat\nB. dog", answer)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 from huggingface_hub import ModelCard
 from PIL import Image
 
-from polia import Asker, WarmupConfig, WarmupTrainer
+from polia import Asker, Row, WarmupConfig, WarmupTrainer
 from polia.cli import main
 from tests import tiny
 from tests.evaluation.parrot import SAID
@@ -54,6 +54,15 @@ def test_the_card_has_the_settings_and_scores_and_no_path(tmp_path):
     (scores,) = (line for line in logged(tmp_path) if line["step"] == 1 and "eval_iou" in line)
     assert card.data.pipeline_tag == "image-text-to-text" and "| `omega` | `0.5` |" in card.text
     assert f"| IoU | {scores['eval_iou']:.1%} |" in card.text and str(tmp_path) not in card.text
+
+
+def test_a_model_is_asked_with_the_system_prompt_of_its_rows(tmp_path):
+    trainer = make_trainer(tmp_path, rows=[row | {"system": "Use <answer></answer>."} for row in ROWS], max_steps=1)
+    trainer.train()
+    row = Row("Why?", (tiny.noise(64, 64),))
+    system, _ = tiny.make_encoder(trainer.model, trainer.processing_class).turns(row)
+    assert system.text == json.loads((tmp_path / "config.json").read_text())["polia"]["system_prompt"]
+    assert repr("Use <answer></answer>.") in (tmp_path / "README.md").read_text()
 
 
 def trained_model(folder, family, wide=False, **settings):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from polia.cli import main
-from polia.evaluation.baselines import best_constant_box
+from polia.evaluation.baselines import baselines, best_constant_box
 from polia.scoring.boxes import union_iou
 from tests.evaluation.parrot import read_lines, write_rows
 from tests.pages import Page
@@ -25,6 +25,18 @@ def test_no_box_on_a_grid_beats_the_best_constant_box(seed):
 
     spans = list(itertools.combinations(np.linspace(0, 1, 9).tolist(), 2))
     assert score(best_constant_box(rows)) >= max(score((x[0], y[0], x[1], y[1])) for x in spans for y in spans)
+
+
+def test_one_answer_for_each_kind_of_question_is_no_better_than_blind():
+    kinds = {"count": ("1", "2"), "exists": ("yes", "no")}
+    rows = [
+        {"question": "?", "category": kind, "reference": own[n % 3 == 0], "answer": own[0], "accuracy": n % 3 > 0}
+        for kind, own in kinds.items()
+        for n in range(12)
+    ]
+    blind = {"accuracy": {"mean": pytest.approx(2 / 3), "answer": "1 / yes"}}
+    assert baselines(rows) == {"baselines": blind, "alike": {"answer": 1}}
+    assert baselines([x | {"category": n} for n, x in enumerate(rows)])["baselines"]["accuracy"]["mean"] == 1 / 3
 
 
 def test_a_model_with_one_output_is_shown_as_one(parrot, tmp_path, capsys):
@@ -46,4 +58,4 @@ def test_a_model_with_one_output_is_shown_as_one(parrot, tmp_path, capsys):
     assert all(
         part in page.text for part in ("Right: 2 rows", "Wrong: 4 rows", "Not scored: 1 rows", "Always answering")
     )
-    assert [tag for tag, _ in page.elements].count("rect") >= 8 + 7
+    assert [tag for tag, _ in page.elements].count("path") >= 2 * (8 + 7)  # each box has a line below it

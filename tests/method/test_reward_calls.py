@@ -51,6 +51,18 @@ def test_arguments_come_by_name(tmp_path):
     assert line["logged/compute_score/length"] == pytest.approx(sum(len(x.text) for x in group) / 6)
 
 
+def test_a_default_and_a_column_are_not_replaced(tmp_path):
+    def with_default(completions, worth=4):
+        return [worth] * len(completions)
+
+    def with_column(completions, ground_truths):
+        return list(map(len, ground_truths))
+
+    rows = [ROWS[0] | {"ground_truths": ["x", "y", "z"]}]
+    make_trainer(tmp_path, rows=rows, rewards=[with_default, with_column], **ONE_STEP).train()
+    assert [logged(tmp_path)[0][f"reward/with_{name}"] for name in ("default", "column")] == [4, 3]
+
+
 def test_completions_are_text_where_the_rows_are(tmp_path):
     def same(completions, answer, **_):
         return [float(isinstance(text, str) and own == "1") for text, own in zip(completions, answer, strict=True)]
@@ -113,6 +125,7 @@ def test_rows_with_boxes_and_no_answer_train_on_the_boxes_reward(tmp_path):
     [
         ({"instruction": "Use <think> </think>, then <answer> </answer>."}, "<think>a</think><answer>2</answer>", 0.5),
         ({"instruction": r"Use <reason></reason> and \boxed{}."}, r"<reason>a</reason>\boxed{2}", 0),
+        ({"instruction": "Put <number> of <kind> in <answer> tags."}, "<answer>2</answer>", 1),
         ({"instruction": None, "system_prompt": "Reply in <answer></answer>."}, "<answer>2</answer>", 1),
         ({"instruction": "Give its bbox_2d, then <answer></answer>."}, "[1, 2, 30, 40]<answer>2</answer>", 0.5),
     ],
