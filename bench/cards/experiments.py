@@ -18,8 +18,7 @@ from .mosaics import mosaic_rows, single_cards, with_crop
 SEEDS = [0, 1, 2]
 _COMMON = {"freeze_vision": True, "bf16": True, "rollout": "transformers", "eval_on_start": False}
 WARM_START = {"image_range": [0, 0.7], "augment": ["move", "colour"], "box_grid": 20, "eval_strategy": "no"}
-WARM_START |= {"num_train_epochs": 6, "learning_rate": 3e-4, "warmup_steps": 20}
-WARM_START |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+WARM_START |= {"num_train_epochs": 9, "learning_rate": 3e-4, "warmup_steps": 20}
 WARM_START |= {"instruction": "Give its bbox_2d, then <answer></answer>."}
 _ARM = {
     "eval_strategy": "no",
