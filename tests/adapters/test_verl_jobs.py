@@ -175,9 +175,8 @@ def test_several_steps_follow_the_reference_and_a_resume_repeats_the_last(tmp_pa
         (weights, rollouts), before = recorded(tmp_path, step), parameters_to_vector(model.parameters()).detach()
         advantages = padded(one["advantages"] for one in rollouts)
         assert any(len(set(one["advantages"].tolist())) > 1 for one in rollouts)  # boxes have their own
-        reference.policy_loss(*replayed(model, rollouts), advantages, temperature=TEMPERATURE, denominator=8)[
-            0
-        ].backward()
+        options = {"objective": PolicyObjective(), "temperature": TEMPERATURE, "denominator": 8}
+        reference.policy_loss(*replayed(model, rollouts), advantages, **options)[0].backward()
         optimizer.step()
         model.zero_grad()
         saved = type(model).from_pretrained(None, config=model.config, state_dict=weights)
