@@ -19,6 +19,7 @@ min_pixels: 3136
 max_pixels: 200704
 reward_weights: [1.5, 1.0]
 omega: 1.0
+unmatched_penalty: 0.0
 kl_coef: 0.05
 gradient_checkpointing: true
 

@@ -13,6 +13,7 @@ from polia.cli import main
 from polia.models.loading import load_model
 from polia.report.samples import read_snapshots
 from polia.rollout.transformers_backend import TransformersRollout
+from polia.run_folder import read_record
 from tests import ROOT
 from tests.trainers import logged
 from tests.vzero import trainers as vzero_trainers
@@ -54,6 +55,7 @@ def test_a_run_goes_on_with_the_rows_that_it_would_have_had(format_1):
     order = [[group.question for group in groups] for groups in read_snapshots(Path("run"))[0].values()]
     assert order == json.loads(Path("order.json").read_text())
     assert logged(Path("run"))[:3] == before
+    assert read_record(Path("run"))["settings"]["unmatched_penalty"] == 0  # the default when it began
     assert {int(state["step"]) for state in torch.load("run/checkpoint-7/optimizer.pt")["state"].values()} == {7}
 
 

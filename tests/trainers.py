@@ -126,7 +126,9 @@ def expected_gradient(trainer, groups, *, current, old, initial):
         ]
         for (i, t, _), match, value in zip(found, objects, intrinsic, strict=True):
             advantages[i][t] += args.omega * value
-            advantages[i] -= args.unmatched_penalty * (match < 0 and bool(row.boxes))
+            usual = 0.25 if args.omega else 0
+            penalty = usual if args.unmatched_penalty is None else args.unmatched_penalty
+            advantages[i] -= penalty * (match < 0 and bool(row.boxes))
             intrinsic_seen += value != 0
         for one, ids, advantage, out in zip(group, sampled, advantages, masked, strict=True):
             if out:

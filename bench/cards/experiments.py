@@ -27,7 +27,7 @@ _ARM = {
     "gradient_accumulation_steps": 1,
 }
 REINFORCEMENT = {"image_range": [0.7, 1], "augment": ["move", "colour"], "max_completion_length": 64, "kl_coef": 0.0}
-REINFORCEMENT |= {"num_train_epochs": 1, "learning_rate": 1e-5, "unmatched_penalty": 0.0}
+REINFORCEMENT |= {"num_train_epochs": 1, "learning_rate": 1e-5}
 TEACHER = {"instruction": "", "num_train_epochs": 3, "learning_rate": 1e-4, "warmup_steps": 5, "eval_strategy": "no"}
 DISTILLATION = {"num_train_epochs": 1, "learning_rate": 2e-5, "max_completion_length": 8}
 # Each method's first arm is the one that the others are compared with.

@@ -16,6 +16,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 from polia_kernels import LossOutput, linear_logprobs, linear_policy_loss
 
 from ..errors import PoliaError
+from ..method.options import AdvantageSettings
 from ..models.loading import patch_model
 from ..rollout.transformers_backend import TransformersRollout
 from ..settings.options import BoxFrame
@@ -34,20 +35,30 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     Args:
         omega: their weight, by default 1.
+        unmatched_penalty: taken from a rollout's advantage for each box that matches nothing, by default 0.25.
         box_frame: what the model's coordinates count. Known families need none.
     """
 
     def __init__(
-        self, *args: Any, omega: float | None = None, box_frame: BoxFrame | None = None, **options: Any
+        self,
+        *args: Any,
+        omega: float | None = None,
+        unmatched_penalty: float | None = None,
+        box_frame: BoxFrame | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(*args, **options)
         self._boxes: BoxAdvantages | None = None
         columns = getattr(self.train_dataset, "column_names", None) or next(iter(self.train_dataset or [()]))
         if "boxes" not in columns and (omega is not None or box_frame is not None):
             raise PoliaError("omega and box_frame have no effect, since the training data has no 'boxes' column")
+        if unmatched_penalty is not None and ("boxes" not in columns or omega == 0):
+            raise PoliaError("unmatched_penalty has no effect with omega 0, or with no 'boxes' column")
         if "boxes" in columns and omega != 0:
             trl_options.refuse_with_boxes(self.args)
-            self._boxes = BoxAdvantages(self.processing_class, self.model.config, omega or 1.0, box_frame)
+            # TRL computes the extrinsic advantage.
+            weights = AdvantageSettings(omega=omega or 1.0, unmatched_penalty=unmatched_penalty, extrinsic_weight=0)
+            self._boxes = BoxAdvantages(self.processing_class, self.model.config, weights, box_frame)
 
         self._loss_arguments: dict[str, Any] | None = None  # set while a forward is to compute the fused loss
         self._fused: LossOutput

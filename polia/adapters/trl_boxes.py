@@ -30,11 +30,13 @@ _LOGGED = ("boxes", "matched_boxes", "object_groups", "intrinsic_advantage")
 
 
 class BoxAdvantages:
-    def __init__(self, processor: Any, config: PreTrainedConfig, omega: float, box_frame: BoxFrame | None) -> None:
+    def __init__(
+        self, processor: Any, config: PreTrainedConfig, weights: AdvantageSettings, box_frame: BoxFrame | None
+    ) -> None:
         if not hasattr(processor, "image_processor"):
             raise PoliaError("a 'boxes' column needs a vision-language model; pass omega=0 to ignore it")
         self._vocabulary = Vocabulary(processor)
-        self._weights = AdvantageSettings(omega=omega, extrinsic_weight=0)  # TRL computes that part
+        self._weights = weights
         frame, images = PromptSettings(box_frame=box_frame).completed_for(config).box_frame, processor.image_processor
 
         @cache

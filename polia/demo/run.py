@@ -46,7 +46,7 @@ def warm_up(folder: Path, seed: int, steps: int = WARMUP_STEPS, stray_share: flo
 def reinforce(start: Path, folder: Path, seed: int, steps: int = POLIA_STEPS, **changes: Any) -> dict[str, float]:
     """Trains the model in `start` with POLIA, and returns its held-out metrics. `changes` go to PoliaConfig."""
     settings: dict[str, Any] = {"per_device_train_batch_size": _POLIA_BATCH, "learning_rate": 2e-4}
-    settings |= {"warmup_steps": 5, "eval_steps": 100}
+    settings |= {"warmup_steps": 5, "eval_steps": 100, "unmatched_penalty": 0.0}  # the paper's method
     config = PoliaConfig(**run_settings(folder, seed) | settings | changes)
     trainer = PoliaTrainer(start, config, make_rows(steps * _POLIA_BATCH, f"polia {seed}"), _held_out(seed))
     trainer.train()

@@ -52,7 +52,7 @@ def compute_advantages(
     grounded = torch.tensor(true_counts) > 0  # [groups]; the others train as plain GRPO
     unmatched = (written - matched) * (grounded[group_ids] & ~reward.isnan())
     extrinsic = group_normalize(reward, group_ids) if config.scale_rewards else _centred(reward, groups)
-    per_rollout = config.extrinsic_weight * extrinsic - config.unmatched_penalty * unmatched
+    per_rollout = config.extrinsic_weight * extrinsic - config.penalty_per_box * unmatched
 
     bounds = torch.tensor([span for rollout in rollouts for span in rollout.spans], dtype=torch.int64).view(-1, 2)
     values = config.omega * matches.advantage

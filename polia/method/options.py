@@ -29,13 +29,20 @@ class AdvantageSettings(Settings):
     omega: float = option(1.0, "Weight of the intrinsic, per-object advantage. 0 gives GRPO.")
     extrinsic_weight: float = option(1.0, "Weight of the extrinsic, per-rollout advantage.")
     scale_rewards: bool = option(True, "Divide the extrinsic advantage by the group's standard deviation.")
-    unmatched_penalty: float = option(0.0, "Taken from a rollout's advantage for each box that matches nothing.")
+    unmatched_penalty: float | None = option(
+        None, "Taken from a rollout's advantage for each box that matches nothing. Unset, 0.25, or 0 with omega 0."
+    )
     match_iou: Share = option(0.5, "A written box matches a true one above this IoU.")
 
     def check(self) -> None:
         super().check()
         if not (self.omega or self.extrinsic_weight or self.unmatched_penalty):
             raise PoliaError("omega and extrinsic_weight are both 0, so there is nothing to learn from")
+
+    @property
+    def penalty_per_box(self) -> float:
+        """docs/ablations.md gives the default's reason. With omega 0 there is none, so that the method is GRPO."""
+        return 0.25 * bool(self.omega) if self.unmatched_penalty is None else self.unmatched_penalty
 
 
 @dataclass(kw_only=True)

@@ -56,7 +56,7 @@ class BoxWatch(TrainerCallback):
             return
         names = "boxes", "true_boxes", "matched_boxes", "iou"
         written, true, matched, iou = (fmean(line.get(name, 0) for line in self._lines) for name in names)
-        if matched < _FEW_MATCHES * true and (args.omega or args.unmatched_penalty) and "few" not in self._said:
+        if matched < _FEW_MATCHES * true and (args.omega or args.penalty_per_box) and "few" not in self._said:
             self._said.add("few")
             logger.warning("Almost no box matches, so boxes are not trained: %s.", _why_unmatched(written, iou, args))
         if written > 2 * true + 2 and "many" not in self._said:
@@ -64,7 +64,7 @@ class BoxWatch(TrainerCallback):
             logger.warning(
                 "Rollouts write %.1f boxes where the rows have %.1f: a box too many costs too little. "
                 "Raise unmatched_penalty (now %g), or add boxes to the rewards.",
-                *(written, true, args.unmatched_penalty),
+                *(written, true, args.penalty_per_box),
             )
 
 

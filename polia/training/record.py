@@ -27,6 +27,8 @@ _CHOSEN = (
     *("shard", "vllm_memory", "micro_batch_tokens", "eval_on_start"),
     *("ddp_find_unused_parameters", "ddp_broadcast_buffers"),
 )
+# Left unset, these stay as a resumed run had them. One that recorded no settings had the value here.
+_FORMER_DEFAULTS = {"unmatched_penalty": 0.0}
 
 
 class RunRecord:
@@ -63,6 +65,9 @@ class RunRecord:
             for name in ("instruction", "system_prompt", "thinking"):
                 if getattr(args, name) is None:
                     setattr(method.encoder.settings, name, trained.get(name))
+        for name, former in _FORMER_DEFAULTS.items() if self.checkpoint else ():
+            if getattr(args, name, former) is None:
+                setattr(args, name, saved.get("settings", {}).get(name, former))
         settings = args.to_dict() | vars(method.encoder.settings) | method.settings
         self.settings = json.loads(json.dumps({x: settings[x] for x in settings if x not in _INCIDENTAL}, default=str))
 

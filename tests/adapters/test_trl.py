@@ -193,7 +193,7 @@ def test_a_boxes_column_adds_the_object_advantages(tmp_path, family, frame):
                 (i, t, tokenizer.decode([token])) for i, ids in enumerate(token_ids) for t, token in enumerate(ids)
             ]
             found = [(i, t, json.loads(word)) for i, t, word in words if word in BOXES]
-            _, _, intrinsic, _ = reference.object_advantages(
+            objects, _, intrinsic, _ = reference.object_advantages(
                 [[edge * rows[i]["image"].size[k % 2] / 1000 for k, edge in enumerate(box)] for i, _, box in found],
                 [i for i, _, _ in found],
                 true_boxes * 2,
@@ -203,8 +203,9 @@ def test_a_boxes_column_adds_the_object_advantages(tmp_path, family, frame):
                 [i // GROUP_SIZE for i in range(len(rows))],
             )
             batch["advantages"] = batch["advantages"][:, None].repeat(1, batch["completion_ids"].shape[1])
-            for (i, t, _), value in zip(found, intrinsic, strict=True):
+            for (i, t, _), match, value in zip(found, objects, intrinsic, strict=True):
                 batch["advantages"][i, t] += 0.5 * value
+                batch["advantages"][i] -= 0.25 * (match < 0)
             seen.extend(intrinsic)
             return batch
 
@@ -230,6 +231,7 @@ def test_boxes_are_read_in_the_frame_that_trls_processor_makes(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"extra": {"unmatched_penalty": 1.0}}, "unmatched_penalty has no effect"),
         ({"extra": {"omega": 2.0}}, "has no 'boxes' column"),
         ({"boxes": TRUE_BOXES, "importance_sampling_level": "sequence"}, "takes one advantage per rollout"),
         ({"boxes": [[0, 0, 900, 900]]}, "lies outside the 64 x 6. image"),

@@ -119,6 +119,7 @@ def test_a_polia_job_takes_the_references_step(tmp_path):
     overrides = [
         *documented("POLIA"),
         "+polia.omega=0.5",
+        "+polia.unmatched_penalty=0",
         "trainer.val_before_train=True",
         "actor_rollout_ref.model.use_remove_padding=False",  # which for Qwen2.5-VL needs FlashAttention
         "actor_rollout_ref.actor.entropy_coeff=0.1",

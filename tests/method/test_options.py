@@ -97,7 +97,7 @@ def test_a_warm_start_fits_a_rows_own_completion(tmp_path):
     ],
 )
 def test_the_log_says_once_why_boxes_are_not_learned(line, warning, caplog):
-    watch, args = BoxWatch(), SimpleNamespace(omega=1, unmatched_penalty=0, match_iou=0.5)
+    watch, args = BoxWatch(), SimpleNamespace(omega=1, penalty_per_box=0, match_iou=0.5)
     watch.on_train_begin()
     for _ in range(30):
         watch.on_log(args, None, None, line | {"true_boxes": 2.0})
