@@ -68,6 +68,9 @@ def test_a_model_is_asked_with_the_system_prompt_of_its_rows(tmp_path):
 def trained_model(folder, family, wide=False, **settings):
     """Returns the card's blocks of code, and what `polia ask` says to their question."""
     model, processor = tiny.make_model(family, wide=wide)
+    # A server holds back bytes that are half a character, so the model is to write whole ones.
+    halves = [token for token in range(len(processor.tokenizer)) if "\ufffd" in processor.decode([token])]
+    model.lm_head.weight.data[halves] = 0
     options = {"max_steps": 1, "eval_share": 0, "use_cpu": True, "rollout": "transformers"}
     config = WarmupConfig(str(folder / "MODEL"), **options | tiny.prompt_settings(family) | settings)
     WarmupTrainer(model, config, ROWS[:1], processing_class=processor).train()
@@ -102,8 +105,9 @@ def test_the_cards_request_to_a_vllm_server_gives_the_same_output(tmp_path, monk
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     small = "--dtype float32 --enforce-eager --max-model-len 512 --gpu-memory-utilization 0.1"
-    flags = [*shlex.split(serve)[1:], *f"{small} --host {address.replace(':', ' --port ')}".split()]
-    with subprocess.Popen([sys.executable, "-m", "vllm.entrypoints.cli.main", *flags]) as server:
+    flags = [*shlex.split(serve)[2:], *f"{small} --host {address.replace(':', ' --port ')}".split()]
+    # What `vllm serve` starts. That command itself fails where the distribution has another name, as CPU builds do.
+    with subprocess.Popen([sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", *flags]) as server:
         try:
             while server.poll() is None:
                 with suppress(OSError), urlopen(f"http://{address}/health"):
@@ -112,4 +116,4 @@ def test_the_cards_request_to_a_vllm_server_gives_the_same_output(tmp_path, monk
             exec(code.replace("localhost:8000", address), {"print": (printed := []).append})
         finally:
             server.terminate()
-    assert printed == [expected]
+    assert printed == [expected] and len(expected) > 3
