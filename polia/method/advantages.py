@@ -59,7 +59,9 @@ def compute_advantages(
     live = values != 0
     spans = Spans(box_rollout[live], bounds[live, 0], bounds[live, 1], values[live])
 
-    has_gradient = torch.cat([group_ids[per_rollout != 0], group_ids[spans.row]])
+    # The penalty alone teaches no answer, so it must not hide that a group's rewards are all alike.
+    signal = extrinsic if config.extrinsic_weight else per_rollout
+    has_signal = torch.cat([group_ids[signal != 0], group_ids[spans.row]])
     metrics = {
         "boxes": written,
         "matched_boxes": matched[grounded[group_ids]],
@@ -67,7 +69,7 @@ def compute_advantages(
         "object_groups": matches.object_groups[grounded],
         "extrinsic_advantage": per_rollout.abs(),
         "intrinsic_advantage": matches.advantage[matches.object >= 0].abs(),
-        "no_signal_share": torch.bincount(has_gradient, minlength=len(groups)) == 0,
+        "no_signal_share": torch.bincount(has_signal, minlength=len(groups)) == 0,
     }
     return Advantages(per_rollout, spans, {name: values.tolist() for name, values in metrics.items()}, matches)
 

@@ -25,7 +25,9 @@ class SignalWatch(TrainerCallback):
         if batches >= _SILENT_BATCHES_BEFORE_WARNING and not self._warned:
             self._warned = True
             logger.warning(
-                "Every advantage has been 0 for %d batches, so nothing is learned: %s.", batches, _why(logs, args)
+                "No reward has given an advantage for %d batches, so no answer is learned: %s.",
+                batches,
+                _why(logs, args),
             )
 
 

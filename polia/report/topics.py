@@ -30,7 +30,7 @@ _TOPICS = {
     "decode_steps": Topic("time", "Decode steps", "Sequential forwards of sampling, per step."),
     "lag": Topic("health", "Lag", "Steps from a group's first token to its update."),
     "extrinsic_advantage": Topic("health", "Extrinsic advantage", "Mean size, per rollout."),
-    "no_signal_share": Topic("health", "Groups with no signal", "The share with no advantage at all."),
+    "no_signal_share": Topic("health", "Groups with no signal", "The share with no advantage from a reward."),
     "gate_spread": Topic("health", "Gate spread", "The gate's mean distance from 1."),
     "entropy": Topic("health", "Entropy", "Per token."),
     "kl": Topic("health", "KL", "Per token."),

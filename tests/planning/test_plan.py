@@ -26,7 +26,8 @@ def configs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("configs")
     for name in SIZES:
         published_config(name).save_pretrained(folder / name)
-    published_config("HuggingFaceTB/SmolVLM-256M-Instruct").save_pretrained(folder / "runs/warm")
+    for name in ("runs/warm", "runs/cards-warm"):
+        published_config("HuggingFaceTB/SmolVLM-256M-Instruct").save_pretrained(folder / name)
     (folder / "recipes").symlink_to(ROOT / "recipes")
     return folder
 

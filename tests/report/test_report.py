@@ -66,7 +66,10 @@ def test_the_recorded_groups_hold_the_methods_advantages(tmp_path):
         assert all(stored.rollouts[i].tokens[t] == word for i, t, word in found)
         figures = [one.figures for one in stored.rollouts]
         assert [one["reward"] for one in figures] == [None if math.isnan(one) else one for one in rewards]
-        assert [one["extrinsic advantage"] for one in figures] == pytest.approx(reference.z_scores(rewards), abs=1e-4)
+        extrinsic = reference.z_scores(rewards)
+        for (i, *_), match in zip(found, objects, strict=True):
+            extrinsic[i] -= 0.25 * (match < 0 and not cut[i])
+        assert [one["extrinsic advantage"] for one in figures] == pytest.approx(extrinsic, abs=1e-4)
         written = [box for one in stored.rollouts for box in one.boxes]
         assert [box.match for box in written] == [None if one < 0 else one for one in objects]
         np.testing.assert_allclose([box.corners for box in written], boxes, atol=0.005)
