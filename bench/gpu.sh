@@ -63,7 +63,7 @@ first() {
   shown=. job checks 60 "$python" -m polia info --check
   [[ $dry_run ]] || OMP_NUM_THREADS=1 job kernels 120 "${pytest[@]}" -n 14 -m gpu tests/rollout tests/test_self_checks.py \
     tests/models/test_gpu_layers.py tests/kernels/test_projection.py tests/kernels/test_advantages.py -k "not compile"
-  limit=120 benchmark default default bench/test_step.py
+  limit=200 benchmark default default bench/test_step.py
 }
 
 losses() { benchmark losses bench bench/test_advantages.py bench/test_loss.py; }

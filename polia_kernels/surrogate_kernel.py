@@ -93,7 +93,8 @@ def surrogate_kernel(
     k = tl.where(kl_to_old != 0, token_log_ratio, 0.0)
     if ref_logprobs is not None:
         k = tl.load(ref_logprobs + position) - logprob
-    expm1_k = tl.exp(k) - 1
+    # In fp32, the rounding of exp(k) is as large as the KL of a policy that has barely moved.
+    expm1_k = (tl.exp(k.to(tl.float64)) - 1).to(tl.float32)
     kl, kl_grad = expm1_k - k, tl.where(kl_to_old != 0, expm1_k, -expm1_k)
     if kl_times_ratio != 0:
         kl, kl_grad = kl * tl.exp(token_log_ratio), (kl + kl_grad) * tl.exp(token_log_ratio)

@@ -67,6 +67,14 @@ def test_fp32_matches_float64_at_a_real_vocabulary(run, device):
     assert_agree(run(case), in_float64(case))
 
 
+def test_the_kl_of_a_policy_that_has_barely_moved_keeps_its_digits(row_device):
+    case = make_case(row_device)
+    logprobs = from_hidden(case)["logprobs"]
+    moved = logprobs + 1e-4
+    k = (moved.double() - logprobs)[case["mask"]]
+    assert reference.relative_error(from_hidden(case | {"ref_logprobs": moved})["kl"], (k.expm1() - k).mean()) < 2e-3
+
+
 @pytest.mark.parametrize("workspace_bytes", [1, 5000])
 @pytest.mark.parametrize("options", ["bias", "gspo", "entropy_bonus"])
 def test_chunk_size_does_not_matter(options, workspace_bytes, row_device):
