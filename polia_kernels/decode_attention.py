@@ -168,6 +168,7 @@ def attend_and_append(
             BLOCK_T=MAX_NEW_TOKENS,
             BLOCK_D=block_d,
             BLOCK_N=max(_MIN_DOT_SIZE, min(64, _BYTES_PER_KEY_BLOCK // (block_d * key.element_size()))),
-            num_warps=4 if block_m * block_d <= 8192 else 8,
+            num_warps=4 if block_m * block_d < 8192 else 8,
+            enable_fp_fusion=True,
         )
     return outputs

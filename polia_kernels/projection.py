@@ -45,7 +45,7 @@ def score_chunks(
     """Fills in the log-prob and entropy of `scores`, chunk by chunk. The chunks share one gradient's memory."""
     weight, tiling = lm_head.weight, _TILING
     vocab, hidden_size = weight.shape
-    tiles = -(-vocab // tiling.block_n)
+    tiles, half_tile = -(-vocab // tiling.block_n), [tiling.block_m, tiling.block_n // 2]
     scale = math.log2(math.e) / targets.temperature
     offsets = _column_offsets(lm_head, targets, tiles * tiling.block_n, scale)
     buffer = weight.new_empty((len(chunks[0]), len(offsets))) if with_gradient else None
@@ -61,11 +61,12 @@ def score_chunks(
                 *(states, target_ids, target_logits),
                 HIDDEN_SIZE=hidden_size,
                 BLOCK=1024,
+                enable_fp_fusion=True,
             )
             project_kernel[(programs,)](
                 TensorDescriptor.from_tensor(states, [tiling.block_m, tiling.block_k]),
                 TensorDescriptor.from_tensor(weight, [tiling.block_n, tiling.block_k]),
-                None if stored is None else TensorDescriptor.from_tensor(stored, [tiling.block_m, tiling.block_n]),
+                None if stored is None else TensorDescriptor.from_tensor(stored, half_tile),
                 *(offsets, scale, target_ids, target_logits, partials, count),
                 HIDDEN_SIZE=hidden_size,
                 VOCAB_TILES=tiles,
@@ -75,6 +76,7 @@ def score_chunks(
                 GROUP_M=tiling.group_m,
                 num_warps=tiling.warps,
                 num_stages=tiling.stages,
+                enable_fp_fusion=True,
             )
             merge_kernel[(-(-count // _MERGE_TOKENS),)](
                 *(partials, count, positions, target_ids, scores, stored, len(offsets), token_scales),
@@ -82,6 +84,7 @@ def score_chunks(
                 BLOCK_N=tiling.block_n,
                 BLOCK_M=_MERGE_TOKENS,
                 BLOCK=128,
+                enable_fp_fusion=True,
             )
         yield Chunk(positions, states, None if stored is None else stored[:, :vocab], token_scales)
 

@@ -92,15 +92,22 @@ def project_kernel(
         logits = logits * scale + tl.load(offsets + vocab_tile * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
         logits = tl.where(tl.arange(0, BLOCK_N)[None, :] == target_column[:, None], _MIN_LOGIT, logits)
         origin = tl.maximum(target_logit, tl.max(logits, 1) - _HEADROOM)
-        exponents = logits - origin[:, None]
-        powers = tl.exp2(exponents)
+        sum_exp, sum_z_exp = tl.zeros_like(origin), tl.zeros_like(origin)
+        # Half a tile at a time, or its powers would spill from the registers.
+        halves = logits.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
+        for half in tl.static_range(2):
+            exponents = halves[half] - origin[:, None]
+            powers = tl.exp2(exponents)
+            sum_exp += tl.sum(powers, 1)
+            sum_z_exp += tl.sum(powers * exponents, 1)
+            if stored is not None:
+                column = vocab_tile * BLOCK_N + half * (BLOCK_N // 2)
+                stored.store([token_tile * BLOCK_M, column], powers.to(stored.dtype))
         out = partials + vocab_tile.to(tl.int64) * count + tokens
         plane = count.to(tl.int64) * VOCAB_TILES
         tl.store(out, origin - target_logit, mask=in_bounds)
-        tl.store(out + plane, tl.sum(powers, 1), mask=in_bounds)
-        tl.store(out + 2 * plane, tl.sum(powers * exponents, 1), mask=in_bounds)
-        if stored is not None:
-            stored.store([token_tile * BLOCK_M, vocab_tile * BLOCK_N], powers.to(stored.dtype))
+        tl.store(out + plane, sum_exp, mask=in_bounds)
+        tl.store(out + 2 * plane, sum_z_exp, mask=in_bounds)
 
 
 @triton.jit

@@ -122,7 +122,9 @@ class _RmsNorm(torch.autograd.Function):
         outputs = torch.empty_like(inputs, dtype=dtype)
         num_tokens, tiles, constants = _tiling(inputs)
         with torch.cuda.device_of(inputs):
-            _forward[(tiles,)](inputs, weight, gates, outputs, num_tokens, eps, offset, **constants)
+            _forward[(tiles,)](
+                inputs, weight, gates, outputs, num_tokens, eps, offset, **constants, enable_fp_fusion=True
+            )
         return outputs
 
     @staticmethod
@@ -135,7 +137,7 @@ class _RmsNorm(torch.autograd.Function):
         grad_weight = weight.new_empty((programs, len(weight)), dtype=torch.float32)
         tensors = (inputs, weight, gates, grad_output.contiguous(), grad_inputs, grad_weight, grad_gates)
         with torch.cuda.device_of(inputs):
-            _backward[(programs,)](*tensors, num_tokens, *ctx.scalars, **constants)
+            _backward[(programs,)](*tensors, num_tokens, *ctx.scalars, **constants, enable_fp_fusion=True)
         return grad_inputs, grad_weight.sum(0) if ctx.needs_input_grad[1] else None, grad_gates, None, None, None
 
 

@@ -44,7 +44,7 @@ def score_surrogate(positions: Tensor, scores: Tensor, rollout_log_ratios: Tenso
     if len(positions) > 0:
         with torch.cuda.device_of(scores):
             arguments = positions, scores.shape[1], scores, rollout_log_ratios, *surrogate
-            surrogate_kernel[(len(positions),)](*arguments, num_warps=1)
+            surrogate_kernel[(len(positions),)](*arguments, num_warps=1, enable_fp_fusion=True)
 
 
 def column_abs_sums(gradient: Tensor, grad_logprobs: Tensor) -> Tensor:
@@ -52,7 +52,11 @@ def column_abs_sums(gradient: Tensor, grad_logprobs: Tensor) -> Tensor:
     abs_sums = grad_logprobs.new_empty(vocab)
     with torch.cuda.device_of(gradient):
         column_abs_sum_kernel[(-(-vocab // _TILE),)](
-            gradient, gradient.stride(0), count, grad_logprobs, abs_sums, VOCAB=vocab, BLOCK_M=32, BLOCK_N=_TILE
+            *(gradient, gradient.stride(0), count, grad_logprobs, abs_sums),
+            VOCAB=vocab,
+            BLOCK_M=32,
+            BLOCK_N=_TILE,
+            enable_fp_fusion=True,
         )
     return abs_sums
 
@@ -62,7 +66,7 @@ def gather_columns(gradient: Tensor, columns: Tensor) -> Tensor:
     kept = gradient.new_empty((count, width))
     with torch.cuda.device_of(gradient):
         gather_columns_kernel[(-(-count // 16), -(-width // _TILE))](
-            gradient, gradient.stride(0), count, columns, width, kept, BLOCK_M=16, BLOCK_N=_TILE
+            gradient, gradient.stride(0), count, columns, width, kept, BLOCK_M=16, BLOCK_N=_TILE, enable_fp_fusion=True
         )
     return kept
 
@@ -73,7 +77,9 @@ def scale_gradient(gradient: Tensor, factors: Tensor, out: Tensor) -> None:
         return
     count = gradient.numel()
     with torch.cuda.device_of(gradient):
-        scale_kernel[(min(-(-count // _BLOCK), _SCALE_PROGRAMS),)](gradient, factors, COUNT=count, BLOCK=_BLOCK)
+        scale_kernel[(min(-(-count // _BLOCK), _SCALE_PROGRAMS),)](
+            gradient, factors, COUNT=count, BLOCK=_BLOCK, enable_fp_fusion=True
+        )
 
 
 def _launch(kernel: triton.JITFunction, logits: Tensor, positions: Tensor, targets: Targets, *rest: object) -> None:
@@ -94,4 +100,5 @@ def _launch(kernel: triton.JITFunction, logits: Tensor, positions: Tensor, targe
             CHUNK=logits.dim() == 2,
             BLOCK=_BLOCK,
             num_warps=_WARPS,
+            enable_fp_fusion=True,
         )
