@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from polia import PoliaConfig, PoliaTrainer, WarmupConfig, WarmupTrainer, load_rows
 from polia.evaluation.predictions import describe_output, describe_row, score
 from polia.method.rewards import BUILT_IN_REWARDS
@@ -16,9 +18,11 @@ from ..ablations.arms import keep
 from .mosaics import mosaic_rows, single_cards, with_crop
 
 SEEDS = [0, 1, 2]
-_COMMON = {"freeze_vision": True, "bf16": True, "rollout": "transformers", "eval_on_start": False}
+# A CPU that lacks bf16 emulates it, many times more slowly than it runs fp32.
+_HAS_BF16 = torch.cuda.is_available() or torch.cpu.get_capabilities().get("avx512_bf16", False)
+_COMMON = {"freeze_vision": True, "bf16": _HAS_BF16, "rollout": "transformers", "eval_on_start": False}
 WARM_START = {"image_range": [0, 0.7], "augment": ["move", "colour"], "box_grid": 20, "eval_strategy": "no"}
-WARM_START |= {"num_train_epochs": 9, "learning_rate": 3e-4, "warmup_steps": 20}
+WARM_START |= {"num_train_epochs": 5, "learning_rate": 3e-4, "warmup_steps": 20}
 WARM_START |= {"instruction": "Give its bbox_2d, then <answer></answer>."}
 _ARM = {
     "eval_strategy": "no",
@@ -27,7 +31,7 @@ _ARM = {
     "gradient_accumulation_steps": 1,
 }
 REINFORCEMENT = {"image_range": [0.7, 1], "augment": ["move", "colour"], "max_completion_length": 64, "kl_coef": 0.0}
-REINFORCEMENT |= {"num_train_epochs": 1, "learning_rate": 1e-5}
+REINFORCEMENT |= {"max_steps": 45, "learning_rate": 1e-5}
 TEACHER = {"instruction": "", "num_train_epochs": 3, "learning_rate": 1e-4, "warmup_steps": 5, "eval_strategy": "no"}
 DISTILLATION = {"num_train_epochs": 1, "learning_rate": 2e-5, "max_completion_length": 8}
 # Each method's first arm is the one that the others are compared with.
