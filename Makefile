@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# pyenv offers only what `.python-version` names, unless it is asked.
+VERL_PYTHON ?= PYENV_VERSION=3.12 python3.12
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 VERL := .venv-verl
@@ -18,9 +20,9 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-# verl needs an older transformers than the trainers, and does not start beside TRL.
+# verl needs an older Python and transformers than the trainers, and does not start beside TRL.
 $(VERL)/.installed: tests/verl-requirements.txt pyproject.toml
-	$(PYTHON) -m venv $(VERL)
+	$(VERL_PYTHON) -m venv $(VERL)
 	$(VERL)/bin/python -m pip install -r tests/verl-requirements.txt
 	$(VERL)/bin/python -m pip install --no-deps -e .
 	touch $@

@@ -5,12 +5,11 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from random import Random
-from typing import TypeAlias
 
 import torch
 from PIL import Image, ImageStat
-from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional
+from torchvision.tv_tensors import BoundingBoxes
 
 from .images import load_image
 from .rows import Row, all_boxes, box_text
@@ -30,16 +29,16 @@ _IN_FRAME = (
 )
 _LIGHT = r"bright|dark|light|dim\b|contrast|expos|shade|satura|\bday|night"
 
-Boxes: TypeAlias = tv_tensors.BoundingBoxes
+type Transform = Callable[[Image.Image, BoundingBoxes, Row, Random], tuple[Image.Image, BoundingBoxes]]
 
 
-def _flip(image: Image.Image, boxes: Boxes, row: Row, rng: Random) -> tuple[Image.Image, Boxes]:
+def _flip(image: Image.Image, boxes: BoundingBoxes, row: Row, rng: Random) -> tuple[Image.Image, BoundingBoxes]:
     if rng.random() >= 0.5:
         return image, boxes
     return functional.horizontal_flip(image), functional.horizontal_flip(boxes)
 
 
-def _move(image: Image.Image, boxes: Boxes, row: Row, rng: Random) -> tuple[Image.Image, Boxes]:
+def _move(image: Image.Image, boxes: BoundingBoxes, row: Row, rng: Random) -> tuple[Image.Image, BoundingBoxes]:
     """Zooms and shifts. All labelled objects stay in view; where those are not known, the whole image does."""
     kept, side, aspect = row.scene or (0, 0, 1, 1), rng.uniform(*_SIDES), _ASPECT ** rng.uniform(-1, 1)
     window = []
@@ -55,7 +54,7 @@ def _move(image: Image.Image, boxes: Boxes, row: Row, rng: Random) -> tuple[Imag
     return image, boxes
 
 
-def _colour(image: Image.Image, boxes: Boxes, row: Row, rng: Random) -> tuple[Image.Image, Boxes]:
+def _colour(image: Image.Image, boxes: BoundingBoxes, row: Row, rng: Random) -> tuple[Image.Image, BoundingBoxes]:
     """No hue changes, so red stays red."""
     for adjust in (functional.adjust_brightness, functional.adjust_contrast, functional.adjust_saturation):
         image = adjust(image, rng.uniform(0.75, 1.25))
@@ -63,7 +62,7 @@ def _colour(image: Image.Image, boxes: Boxes, row: Row, rng: Random) -> tuple[Im
 
 
 # In the order in which they apply, each with the words that rule it out for a row.
-AUGMENTATIONS: dict[str, tuple[Callable[[Image.Image, Boxes, Row, Random], tuple[Image.Image, Boxes]], str]] = {
+AUGMENTATIONS: dict[str, tuple[Transform, str]] = {
     "colour": (_colour, _LIGHT),
     "move": (_move, f"{_IN_FRAME}|{_NUMBERS}"),
     "flip": (_flip, f"{_SIDEWAYS}|{_NUMBERS}"),
@@ -87,7 +86,7 @@ def augmented(row: Row, names: Collection[str], seed: str) -> Row:
         return row
     image, written = load_image(row.images[0]), all_boxes(row)
     corners = torch.tensor(written, dtype=torch.float64).view(-1, 4)
-    boxes = Boxes(corners, format="XYXY", canvas_size=image.size[::-1])
+    boxes = BoundingBoxes(corners, format="XYXY", canvas_size=image.size[::-1])
     for name in names:
         image, boxes = AUGMENTATIONS[name][0](image, boxes, row, Random(f"{name} {seed}"))
     moved = dict(zip(written, map(tuple, boxes.tolist()), strict=True))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Lock
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
@@ -24,8 +24,6 @@ logger = logging.getLogger(__name__)
 
 _ROWS_PER_TASK = 8
 _THREADS = 8
-
-_Value = TypeVar("_Value")
 
 
 class _Opened(NamedTuple):
@@ -95,7 +93,7 @@ class _Files:
     def digest(self, image: Path) -> str:
         return self._once(image, file_digest, self._digests)
 
-    def _once(self, image: Path, read: Callable[[Path], _Value], known: dict[str, _Value]) -> _Value:
+    def _once[Value](self, image: Path, read: Callable[[Path], Value], known: dict[str, Value]) -> Value:
         if (name := str(image)) not in known:
             with self._locks[hash(name) % len(self._locks)]:
                 if name not in known:

@@ -4,13 +4,9 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Generic, TypeVar
-
-Item = TypeVar("Item")
-Score = TypeVar("Score")
 
 
-class EarlyScores(Generic[Item, Score]):
+class EarlyScores[Item, Score]:
     """Calls `score` from one thread, each time with all the groups that have come since its last call."""
 
     def __init__(self, score: Callable[[list[Item]], Sequence[Score]]) -> None:

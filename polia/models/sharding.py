@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from accelerate.utils import gather_object
@@ -12,8 +12,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
-
-Result = TypeVar("Result")
 
 
 def shard(model: PreTrainedModel, device: torch.device, compute_dtype: torch.dtype) -> None:
@@ -41,7 +39,7 @@ def is_sharded(model: nn.Module) -> bool:
     return isinstance(model, FSDPModule)
 
 
-def run_gathered(model: PreTrainedModel, work: Callable[[], Result]) -> Result:
+def run_gathered[Result](model: PreTrainedModel, work: Callable[[], Result]) -> Result:
     """Runs `work`, which may use any part of the model. Every rank must run its layers equally often."""
     if not is_sharded(model):
         return work()

@@ -144,6 +144,7 @@ def test_the_fused_head_trains_lora_in_bf16(make_engine):
         (["model.lora_rank=4", "model.target_modules=[lm_head]"], {}, "llama", "an adapter on it would never train"),
         ([], {"distillation_use_topk": True}, "llama", "top-k distillation loss needs the logits"),
         ([], {"calculate_sum_pi_squared": True}, "llama", "calculate_sum_pi_squared needs the logits"),
+        ([], {"score_centering": True}, "llama", "score_centering needs the logits"),
         ([], {}, "gemma2", "gemma2 scales or caps its logits"),
     ],
 )

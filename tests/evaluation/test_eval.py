@@ -198,7 +198,7 @@ def test_no_file_of_the_users_is_overwritten(parrot, data, tmp_path):
     with pytest.raises(PoliaError, match="not written by polia"):
         run(parrot, own, own.parent)
     assert own.read_text() == '{"question": "What?"}'
-    run(parrot, data.rename(data.with_name("...jsonl")), tmp_path / "out")
+    run(parrot, data.rename(data.with_name("progress.jsonl.jsonl")), tmp_path / "out")
     assert [path.parent.parent for path in tmp_path.rglob("results.json")] == [tmp_path / "out"]
 
 

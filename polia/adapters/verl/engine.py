@@ -48,10 +48,11 @@ class PoliaEngine(FSDPEngineWithLMHead):
             "use_fused_kernels": model_config.use_fused_kernels,
             "entropy_checkpointing": engine_config.entropy_checkpointing,
             "entropy_from_logits_with_chunking": engine_config.entropy_from_logits_with_chunking,
+            "batch_invariant": getattr(engine_config, "batch_invariant", False),  # from verl 0.10
         }
         for name, is_on in ignored.items():
             if is_on:
-                raise PoliaError(f"{name} has no effect with model_type polia, which brings its own fused head")
+                raise PoliaError(f"{name} has no effect with model_type polia's own fused head; set it to False")
         # The name only served to find this class.
         model_config.model_type = "language_model"
         super().__init__(model_config=model_config, engine_config=engine_config, **configs)
@@ -69,6 +70,7 @@ class PoliaEngine(FSDPEngineWithLMHead):
 
         needs_logits = {
             "calculate_sum_pi_squared": option("calculate_sum_pi_squared"),
+            "score_centering": option("score_centering"),
             "a top-k distillation loss": option("distillation_use_topk"),
             "a temperature for each sample": isinstance(micro_batch["temperature"], Tensor),
         }

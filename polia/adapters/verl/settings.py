@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any
 
 from omegaconf import OmegaConf
 
 from ...errors import PoliaError
 
-Settings = TypeVar("Settings", bound=Any)
 
-
-def read_section(config: Any, section: str, kind: type[Settings]) -> Settings:
+def read_section[Settings: Any](config: Any, section: str, kind: type[Settings]) -> Settings:
     """The dataclass `kind`, from overrides such as `+polia.omega=0.5`."""
     given, names = dict(config.get(section) or {}), [field.name for field in fields(kind)]
     if unknown := given.keys() - names:
