@@ -17,8 +17,9 @@ $(INSTALLED): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 demo: $(INSTALLED)
 	$(BIN)/polia demo
 
+# The hub's client overflows on a timeout of over 24 days, which some mirrors' settings have.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+	HF_HUB_ETAG_TIMEOUT=300 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 # verl needs an older Python and transformers than the trainers, and does not start beside TRL.
 $(VERL)/.installed: tests/verl-requirements.txt pyproject.toml
