@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from ..ablations.arms import start_worker
 from .experiments import EXPERIMENTS, SEEDS, Setup
 from .summary import table
 
@@ -14,7 +13,6 @@ if __name__ == "__main__":
     parser.add_argument("--methods", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS, help="to share the runs among processes")
     options = parser.parse_args()
-    start_worker()
     for method in options.methods:
         setup = Setup(options.cards, options.output_dir / method)
         print(table(EXPERIMENTS[method](setup, options.seeds)), end="\n\n", flush=True)

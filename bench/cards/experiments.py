@@ -21,8 +21,8 @@ SEEDS = [0, 1, 2]
 # A CPU that lacks bf16 emulates it, many times more slowly than it runs fp32.
 _HAS_BF16 = torch.cuda.is_available() or torch.cpu.get_capabilities().get("avx512_bf16", False)
 _COMMON = {"freeze_vision": True, "bf16": _HAS_BF16, "rollout": "transformers", "eval_on_start": False}
-WARM_START = {"image_range": [0, 0.7], "augment": ["move", "colour"], "box_grid": 20, "eval_strategy": "no"}
-WARM_START |= {"num_train_epochs": 5, "learning_rate": 3e-4, "warmup_steps": 20}
+WARM_START = {"image_range": [0, 0.7], "box_grid": 20, "eval_strategy": "no"}
+WARM_START |= {"num_train_epochs": 4, "learning_rate": 3e-4, "warmup_steps": 20}
 WARM_START |= {"instruction": "Give its bbox_2d, then <answer></answer>."}
 _ARM = {
     "eval_strategy": "no",
@@ -30,8 +30,8 @@ _ARM = {
     "per_device_train_batch_size": 2,
     "gradient_accumulation_steps": 1,
 }
-REINFORCEMENT = {"image_range": [0.7, 1], "augment": ["move", "colour"], "max_completion_length": 64, "kl_coef": 0.0}
-REINFORCEMENT |= {"max_steps": 45, "learning_rate": 1e-5}
+REINFORCEMENT = {"image_range": [0.7, 1], "max_completion_length": 64, "kl_coef": 0.0}
+REINFORCEMENT |= {"max_steps": 32, "learning_rate": 3e-5}
 TEACHER = {"instruction": "", "num_train_epochs": 3, "learning_rate": 1e-4, "warmup_steps": 5, "eval_strategy": "no"}
 DISTILLATION = {"num_train_epochs": 1, "learning_rate": 2e-5, "max_completion_length": 8}
 # Each method's first arm is the one that the others are compared with.
