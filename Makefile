@@ -21,7 +21,7 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	HF_HUB_ETAG_TIMEOUT=300 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-# verl needs an older Python and transformers than the trainers, and does not start beside TRL.
+# verl needs an older Python than the trainers, caps transformers, and does not start beside TRL.
 $(VERL)/.installed: tests/verl-requirements.txt pyproject.toml
 	$(VERL_PYTHON) -m venv $(VERL)
 	$(VERL)/bin/python -m pip install -r tests/verl-requirements.txt
